@@ -1,0 +1,1 @@
+"""The gateway beside nginx and a plain relay. docs/performance.md gives the method."""

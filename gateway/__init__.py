@@ -1,0 +1,1 @@
+"""A reverse proxy that keeps LLM streams whole."""

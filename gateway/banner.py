@@ -1,0 +1,72 @@
+"""What start-up prints: the addresses, the routes and a curl line to try."""
+
+import json
+import shlex
+
+import httpx
+
+from gateway.relay.proxy import streams_the_file_limit_allows
+from gateway.server import Server
+from gateway.settings import RouteSettings, Settings
+
+
+def routes(settings: Settings) -> list[str]:
+    return [
+        f"  route    {route.name}: {settings.base_path}{route.prefix}/ -> {_shown(route.upstreams[0].url)}"
+        + (f" ({', '.join(route.models)})" if route.models else "")
+        for route in settings.routes
+    ]
+
+
+def for_serve(server: Server) -> str:
+    route = server.settings.routes[0]
+    return _page(server, _curl(server.public.url + server.settings.base_path + route.prefix, route))
+
+
+def for_demo(server: Server) -> str:
+    hint = "Add -H 'X-Demo: think=20' for a long silence; split, flood and die work the same way."
+    return _page(server, _post(f"{server.public.url}/v1/chat/completions", _chat("demo")), "", hint)
+
+
+def _page(server: Server, *advice: str) -> str:
+    settings, allowed = server.settings, streams_the_file_limit_allows()
+    lines = [
+        "llm-stream-gateway",
+        f"  listen   http://{server.public.address}{settings.base_path}",
+        f"  metrics  http://{server.admin.address}/metrics",
+        *routes(settings),
+    ]
+    if (settings.max_streams or 0) > allowed:
+        lines.append(f"  warning  the open-file limit (ulimit -n) allows only {allowed} of max_streams")
+    return "\n".join([*lines, "", "Try:", *(f"  {line}".rstrip() for line in advice), ""])
+
+
+def _shown(url: httpx.URL) -> str:
+    """A query's values may be secret."""
+    query = "&".join(f"{name}=..." for name in url.params)
+    return str(url.copy_with(query=None, fragment=None)) + (f"?{query}" if query else "")
+
+
+def _curl(base: str, route: RouteSettings) -> str:
+    url = route.upstreams[0].url
+    model = next((name for name in route.models if not set(name) & set("*?[")), "MODEL")
+    if route.stream_paths or route.done or route.preserve_host or route.dialect in ("generic", "ai-sdk-ui"):
+        path = route.stream_paths[0].strip("/*") if route.stream_paths else ""
+        return f"curl -N {base}/{path.removeprefix(route.prefix[1:]).lstrip('/')}"
+    if route.dialect == "anthropic" or url.host == "api.anthropic.com":
+        headers = ('"x-api-key: $ANTHROPIC_API_KEY"', "'anthropic-version: 2023-06-01'")
+        return _post(f"{base}/v1/messages", _chat(model) | {"max_tokens": 256}, *headers)
+    if route.dialect == "gemini" or (url.host == "generativelanguage.googleapis.com" and "openai" not in url.path):
+        target = f"{base}/v1beta/models/{model}:streamGenerateContent?alt=sse"
+        return _post(target, {"contents": [{"parts": [{"text": "Hello"}]}]}, '"x-goog-api-key: $GEMINI_API_KEY"')
+    credentials = ['"Authorization: Bearer $OPENAI_API_KEY"'] if url.scheme == "https" else []
+    return _post(f"{base}/v1/chat/completions", _chat(model), *credentials)
+
+
+def _chat(model: str) -> dict[str, object]:
+    return {"model": model, "stream": True, "messages": [{"role": "user", "content": "Hello"}]}
+
+
+def _post(url: str, body: dict[str, object], *headers: str) -> str:
+    options = " ".join(f"-H {header}" for header in (*headers, "'Content-Type: application/json'"))
+    return f"curl -N {shlex.quote(url)} {options} -d {shlex.quote(json.dumps(body, separators=(',', ':')))}"

@@ -1,0 +1,88 @@
+"""The `gateway` command. Flags build the ordinary settings."""
+
+import argparse
+import sys
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+_ROUTE_FLAGS = ("dialect", "preserve_host", "stream_paths", "done")
+_TOP_FLAGS = ("listen", "admin_listen", "base_path")
+
+
+def main(arguments: list[str] | None = None) -> int:
+    parser = _parser()
+    args = parser.parse_args(arguments)
+    if args.command is None:
+        parser.print_help()
+        return 2
+    flags = _settings_from(args, parser)
+
+    # Late, so that --help does not wait for the server's imports.
+    from gateway import commands
+    from gateway.downstream.listener import CannotListen
+    from gateway.settings import BadSettings
+
+    try:
+        if args.command == "check":
+            commands.check(args.config, flags)
+        elif args.command == "serve":
+            commands.serve(args.config, flags)
+        else:
+            commands.demo(flags)
+    except (BadSettings, CannotListen) as error:
+        for line in str(error).splitlines():
+            print(f"gateway: {line}", file=sys.stderr)
+        return 2 if isinstance(error, BadSettings) else 1
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="gateway", description="A reverse proxy that keeps LLM streams whole.")
+    parser.add_argument("--version", action="version", version=version("llm-stream-gateway"))
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND")
+    serve = commands.add_parser("serve", help="run the gateway")
+    check = commands.add_parser("check", help="only validate the settings")
+    demo = commands.add_parser("demo", help="run it in front of a fake model API; needs no key and no network")
+
+    for command in (serve, check):
+        command.add_argument("--config", type=Path, metavar="FILE", help="a TOML file of settings")
+        command.add_argument("--to", metavar="URL", help="one upstream, such as https://api.openai.com")
+    for command in (serve, check, demo):
+        command.add_argument("--listen", metavar="HOST:PORT", help="the public port (127.0.0.1:8080)")
+        command.add_argument("--admin-listen", metavar="HOST:PORT", help="the port of /metrics (127.0.0.1:9464)")
+        command.add_argument("--cors", action="append", metavar="ORIGIN", help="let this origin's pages call it")
+        command.add_argument("--heartbeat", metavar="SECONDS", help="the longest silence that a caller sees (15)")
+    for command in (serve, check):
+        command.add_argument("--base-path", metavar="PATH", help="the path that a front proxy serves it under")
+        route = command.add_argument_group("with --to")
+        route.add_argument("--dialect", metavar="NAME", help="the upstream's API, where its paths do not tell")
+        route.add_argument(
+            "--preserve-host", action="store_const", const=True, help="keep Host, and add X-Forwarded-For and -Proto"
+        )
+        route.add_argument(
+            "--stream-path",
+            "--stream-paths",
+            dest="stream_paths",
+            action="extend",
+            type=lambda paths: paths.split(","),
+            metavar="PATH",
+            help="a path that always streams",
+        )
+        route.add_argument("--done", metavar="LINE", help="the line that ends a whole answer, such as 'event: done'")
+    return parser
+
+
+def _settings_from(args: argparse.Namespace, parser: argparse.ArgumentParser) -> dict[str, Any]:
+    given = {name: value for name, value in vars(args).items() if value is not None}
+    flags = {name: given[name] for name in _TOP_FLAGS if name in given}
+    if "cors" in given:
+        flags["cors"] = {"origins": ",".join(given["cors"])}
+    if "heartbeat" in given:
+        flags["stream"] = {"heartbeat": given["heartbeat"]}
+    route = {name: given[name] for name in _ROUTE_FLAGS if name in given}
+    if "to" in given:
+        flags["routes"] = [route | {"upstreams": [{"url": given["to"]}]}]
+    elif route:
+        parser.error(f"--{next(iter(route)).replace('_', '-')} goes with --to; in a file it is a route's setting")
+    return flags

@@ -1,0 +1,1 @@
+"""A fake model API, for the demo and the tests."""

@@ -1,0 +1,63 @@
+"""What the fake model says, and how a request tells it to misbehave."""
+
+import itertools
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, fields
+
+ANSWER = (
+    "Hello! This answer comes from a fake model, through a real gateway. 👋\n\n"
+    "你好！每个字都完整到达，不会被切开，也不会重复。🌏\n\n"
+    "It can think for a long time, split its characters, flood you, or die halfway. "
+    "Either you get the whole answer, or you are told that you did not. ✅"
+)
+TOKENS = re.findall(r"\s*(?:[!-~]+|\S)", ANSWER)
+INPUT_TOKENS = 12
+
+# What a bare word stands for.
+_BARE = {"think": 20, "pause": 20, "flood": 1_000_000, "die": len(TOKENS) // 2, "split": 1, "status": 429}
+_BARE["stop"] = _BARE["die"]
+_MAX_VALUE = 10_000_000
+
+
+@dataclass
+class Script:
+    think: float = 0
+    """Seconds of silence before the headers."""
+    pause: float = 0
+    """Seconds of silence half way through."""
+    pace: float = 0.03
+    """Seconds between tokens."""
+    split: float = 0
+    """Whether to cut each event inside a character."""
+    flood: float = 0
+    """How many tokens to send, as fast as they are taken."""
+    die: float | None = None
+    """After how many tokens to drop the connection."""
+    stop: float | None = None
+    """After how many tokens to end the body cleanly, with no ending."""
+    status: float = 200
+
+    @classmethod
+    def parse(cls, text: str) -> "Script":
+        """From words such as `think=5, split`. Raises ValueError."""
+        script = cls()
+        for word in filter(None, re.split(r"[\s,;]+", text.lower())):
+            name, _, value = word.partition("=")
+            number = float(value) if re.fullmatch(r"\d*\.?\d+", value) else None if value else _BARE.get(name)
+            if name not in _NAMES or number is None or number > _MAX_VALUE:
+                raise ValueError(f"X-Demo takes {', '.join(_NAMES)}, each with a number, as in think=5")
+            setattr(script, name, number)
+        if script.status != 200 and not 400 <= script.status <= 599:
+            raise ValueError("X-Demo takes a status from 400 to 599")
+        return script
+
+    @property
+    def length(self) -> int:
+        return int(self.flood) or len(TOKENS)
+
+    def tokens(self) -> Iterator[str]:
+        return itertools.islice(itertools.cycle(TOKENS), self.length)
+
+
+_NAMES = [field.name for field in fields(Script)]

@@ -1,0 +1,54 @@
+"""Anthropic's Messages API, also as Vertex serves it."""
+
+import re
+
+from gateway.dialects.base import Dialect, Payload
+from gateway.failures import Error
+from gateway.jsontext import as_object, as_text
+
+_ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    529: "overloaded_error",
+}
+
+
+class Anthropic(Dialect):
+    name = "anthropic"
+    provider = "anthropic"
+    stream_path = re.compile(rb"/v1/messages/?$|/publishers/anthropic/.*:(?:streamR|r)awPredict$")
+    request_header = b"anthropic-version"
+    marks = re.compile(rb"message_(?:delta|stop)|error")
+    # Unlike OpenAI's, Anthropic's `input_tokens` leaves cached tokens out.
+    input_fields = ("input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens")
+    output_fields = ("output_tokens",)
+
+    def _has_shape(self, payload: Payload) -> bool:
+        kind = as_text(payload.get("type"))
+        return kind == "ping" or kind.startswith(("message_", "content_block_"))
+
+    def _on_payload(self, payload: Payload) -> None:
+        match payload.get("type"):
+            case "message_start":
+                self._on_usage(as_object(payload.get("message")).get("usage"))
+            case "content_block_start":
+                if as_text(as_object(payload.get("content_block")).get("type")).endswith("tool_use"):
+                    self._on_token()
+            case "content_block_delta":
+                self._on_token()
+            case "message_delta":
+                self._on_usage(payload.get("usage"))
+            case "message_stop":
+                self.complete = True
+
+    def idle_event(self, events: int) -> bytes | None:
+        return b'event: ping\ndata: {"type": "ping"}\n\n'
+
+    @classmethod
+    def error_object(cls, error: Error) -> Payload:
+        general = "api_error" if error.status >= 500 else "invalid_request_error"
+        kind = error.type or _ERROR_TYPES.get(error.status, general)
+        return {"type": "error", "error": {"type": kind, "message": error.message}}

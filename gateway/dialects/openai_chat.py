@@ -1,0 +1,52 @@
+"""OpenAI's chat and text completions, and the many servers that copy them."""
+
+import re
+
+from gateway.dialects.base import Dialect, Payload
+from gateway.failures import Failure, Outcome
+from gateway.jsontext import as_object, as_objects, as_text
+
+_TOKEN_FIELDS = ("content", "reasoning_content", "reasoning", "refusal", "tool_calls", "function_call", "audio")
+_FAILED_FINISHES = ("abort", "error", "insufficient_system_resource")
+
+
+class OpenAIChat(Dialect):
+    name = "openai-chat"
+    provider = "openai"
+    stream_path = re.compile(rb"/completions/?$")
+    api_path = re.compile(rb"/embeddings/?$")
+    marks = re.compile(rb'finish_reason"\s*:\s*"[^"]|usage"\s*:\s*\{|"index"\s*:\s*[1-9]|error|\[DONE\]')
+    input_fields = ("prompt_tokens",)
+    output_fields = ("completion_tokens",)
+
+    _finished: dict[str, bool] | None = None
+    _done_seen = False
+
+    def _has_shape(self, payload: Payload) -> bool:
+        return (
+            "choices" in payload
+            or "prompt_filter_results" in payload  # Azure opens with this alone.
+            or payload.get("object") == "chat.completion.chunk"
+        )
+
+    def _on_done(self) -> None:
+        self.complete = self._done_seen = True
+
+    def _on_payload(self, payload: Payload) -> None:
+        self._on_usage(payload.get("usage") or as_object(payload.get("x_groq")).get("usage"))
+        finished = self._finished = self._finished or {}
+        for choice in as_objects(payload.get("choices")):
+            if not self.has_token and _holds_token(choice):
+                self._on_token()
+            index = str(choice.get("index") or 0)
+            reason = as_text(choice.get("finish_reason"))
+            finished[index] = bool(reason) or finished.get(index, False)
+            if reason in _FAILED_FINISHES and not self.failure:
+                self.failure = Failure(Outcome.UPSTREAM_ERROR, f"The upstream stopped the answer: {reason}.")
+        if finished and "0" not in finished:
+            self.worth_reading = len  # No mark would show that choice 0 has begun.
+        self.complete = self._done_seen or (bool(finished) and all(finished.values()))
+
+
+def _holds_token(choice: Payload) -> bool:
+    return bool(choice.get("text")) or any(map(as_object(choice.get("delta")).get, _TOKEN_FIELDS))

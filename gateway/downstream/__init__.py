@@ -1,0 +1,1 @@
+"""Talking to the caller. The only package that touches uvicorn's insides."""

@@ -1,0 +1,97 @@
+"""A caller's request head, read once, and who really sent it."""
+
+import ipaddress
+import random
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+from time import monotonic
+
+from starlette.types import Scope
+
+from gateway.downstream.response import Response
+from gateway.headers import Headers, joined, tokens
+
+EXTENSION = "gateway.response"
+"""The key of the Response in an ASGI scope's `extensions`."""
+
+_is_safe_id = re.compile(rb"[\w.:=@+/-]{1,128}").fullmatch
+
+
+class TrustedProxies:
+    def __init__(self, networks: Sequence[ipaddress.IPv4Network | ipaddress.IPv6Network]) -> None:
+        self._networks = networks
+        self.include = lru_cache(maxsize=1024)(self._include)
+
+    def _include(self, host: str) -> bool:
+        address = _ip_address(host)
+        return address is not None and any(address in network for network in self._networks)
+
+    def caller_behind(self, peer: str, forwarded_for: bytes) -> str:
+        """The last address that a trusted hop vouches for."""
+        for hop in reversed(tokens(forwarded_for)):
+            if not self.include(peer) or (address := _ip_address(hop.decode("latin-1"))) is None:
+                break
+            peer = str(address)
+        return peer
+
+
+def _ip_address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    # Azure's and Google's load balancers add a port.
+    host = host[1:].partition("]")[0] if host.startswith("[") else re.sub(r"^([\d.]+):\d+$", r"\1", host)
+    try:
+        address = ipaddress.ip_address(host.partition("%")[0])
+    except ValueError:
+        return None
+    return getattr(address, "ipv4_mapped", None) or address
+
+
+class Request:
+    __slots__ = (
+        "address",
+        "arrived",
+        "by_name",
+        "headers",
+        "id",
+        "method",
+        "path",
+        "peer",
+        "query",
+        "question_mark",
+        "response",
+        "scheme",
+        "via_trusted_proxy",
+    )
+
+    def __init__(self, scope: Scope, proxies: TrustedProxies) -> None:
+        self.arrived = monotonic()
+        response: Response = scope["extensions"][EXTENSION]
+        self.response = response
+        self.method: str = scope["method"]
+        self.path, self.question_mark, self.query = response.target.partition(b"?")
+        self.headers: Headers = scope["headers"]
+        self.by_name: dict[bytes, bytes] = dict(self.headers)
+
+        given_id = self.header(b"x-request-id")
+        self.id = given_id.decode() if _is_safe_id(given_id) else f"{random.getrandbits(64):016x}"
+
+        self.peer = self.address = scope["client"][0] if scope["client"] else ""
+        self.scheme = "http"
+        self.via_trusted_proxy = proxies.include(self.peer)
+        if self.via_trusted_proxy:
+            if b"x-forwarded-for" in self.by_name:
+                self.address = proxies.caller_behind(self.peer, joined(self.headers, b"x-forwarded-for"))
+            if self.header(b"x-forwarded-proto").lower().startswith(b"https"):
+                self.scheme = "https"
+
+    def header(self, name: bytes) -> bytes:
+        return self.by_name.get(name, b"")
+
+    @property
+    def declares_body(self) -> bool:
+        return b"content-length" in self.by_name or b"transfer-encoding" in self.by_name
+
+    @property
+    def accepts_only_events(self) -> bool:
+        accept = self.header(b"accept").lower()
+        return accept.startswith(b"text/event-stream") and b"," not in accept

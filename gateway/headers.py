@@ -1,0 +1,46 @@
+"""HTTP header lists, as ASGI has them: bytes, names in lower case, repeats kept."""
+
+from collections.abc import Iterable
+
+Headers = list[tuple[bytes, bytes]]
+
+HOP_BY_HOP = frozenset(
+    {
+        b"connection",
+        b"http2-settings",
+        b"keep-alive",
+        b"proxy-authenticate",
+        b"proxy-authorization",
+        b"proxy-connection",
+        b"te",
+        b"trailer",
+        b"transfer-encoding",
+        b"upgrade",
+    }
+)
+
+
+def tokens(value: bytes) -> list[bytes]:
+    """The items of a comma-separated value, in lower case."""
+    return [token for item in value.lower().split(b",") if (token := item.strip())]
+
+
+def media_type(value: bytes) -> bytes:
+    return value.partition(b";")[0].strip().lower()
+
+
+def end_to_end(headers: Headers, dropped: frozenset[bytes] = HOP_BY_HOP) -> Headers:
+    """Leave out the `dropped` names, and any that a Connection header lists."""
+    for name, value in headers:
+        if name == b"connection" and value != b"keep-alive":
+            dropped = dropped.union(tokens(value))
+    return [header for header in headers if header[0] not in dropped]
+
+
+def joined(headers: Headers, name: bytes) -> bytes:
+    """All values of a repeated header, as one list."""
+    return b", ".join([value for key, value in headers if key == name])
+
+
+def serialize(first_line: bytes, headers: Iterable[tuple[bytes, bytes]]) -> bytes:
+    return b"\r\n".join([first_line, *map(b": ".join, headers), b"\r\n"])

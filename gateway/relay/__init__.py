@@ -1,0 +1,1 @@
+"""One stream's life. Events flow Attempt -> Stream -> Reader."""

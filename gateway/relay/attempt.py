@@ -1,0 +1,220 @@
+"""One try at an upstream: its connection, and the framer that cuts its body into events."""
+
+import asyncio
+import logging
+from time import monotonic
+from typing import Protocol, cast
+
+import httpx
+
+from gateway.alarm import Alarm
+from gateway.compression import decoder_for
+from gateway.dialects.base import Dialect
+from gateway.failures import Failure, Outcome
+from gateway.headers import HOP_BY_HOP, Headers, end_to_end, joined, tokens
+from gateway.relay.call import Call
+from gateway.relay.seam import Head
+from gateway.sse.framing import Framer
+from gateway.upstream.body import DecodedBody, PushBody, Valve
+
+logger = logging.getLogger(__name__)
+
+# Far longer than the pause between the packets of one event, and too short for a person to notice.
+LINE_WAIT_SECONDS = 0.05
+# A body that is still undecided after this much is only blank lines.
+_SNIFF_BYTES = 1024
+
+_NOT_ON_A_STREAM = HOP_BY_HOP | {b"content-length", b"content-encoding", b"cache-control", b"x-accel-buffering"}
+_BROKE_OFF = Failure(Outcome.UPSTREAM_TRUNCATED, "The upstream's connection broke before the answer was complete.")
+
+
+class Receiver(Protocol):
+    """The Stream, as an Attempt sees it."""
+
+    dialect: Dialect
+    committed: bool
+
+    def start(self, head: Head) -> None: ...
+
+    def write(self, data: bytes, events: int) -> None: ...
+
+    def end(self, failure: Failure | None, tail: bytes = b"") -> None:
+        """`failure` is None if the body ended cleanly. `tail` is what it left unfinished."""
+
+
+class Attempt:
+    __slots__ = (
+        "_alarm",
+        "_body",
+        "_call",
+        "_framer",
+        "_omits_blank_lines",
+        "_paused",
+        "_receiver",
+        "_task",
+        "_undecided",
+    )
+
+    def __init__(self, call: Call, receiver: Receiver) -> None:
+        self._call = call
+        self._receiver = receiver
+        self._body: Valve | None = None
+        self._framer: Framer | None = None
+        self._undecided: tuple[Head, bytes] | None = None
+        self._alarm: Alarm | None = None
+        self._paused = self._omits_blank_lines = False
+        self._task: asyncio.Task[None] | None = asyncio.create_task(self._open())
+
+    def pause(self) -> None:
+        self._paused = True
+        if self._body:
+            self._body.pause()
+
+    def resume(self) -> None:
+        self._paused = False
+        if self._body:
+            self._body.resume()
+        self._watch_lines()
+
+    def close(self) -> bytes:
+        """Hang up, in whatever phase, and return the unfinished event."""
+        task, self._task = self._task, None
+        if task:
+            task.cancel()
+        if self._body:
+            self._body.close()
+        if self._alarm:
+            self._alarm.close()
+        framer, self._framer = self._framer, None
+        return bytes(framer.held) if framer and not framer.overflowed else b""
+
+    async def _open(self) -> None:
+        call, upstream = self._call, self._call.route.upstream
+        try:
+            request = upstream.build_request(call.request, call.upstream_path, call.body)
+            response = await upstream.transport.handle_async_request(request)
+            self._task = None
+            self._on_response(response)
+            return
+        except httpx.ConnectError as error:
+            failure = Failure(Outcome.UPSTREAM_UNREACHABLE, f"The upstream cannot be reached: {error}.")
+        except httpx.ReadError as error:
+            failure = Failure(Outcome.UPSTREAM_TRUNCATED, f"The upstream failed: {error}.")
+        except httpx.TransportError as error:
+            failure = Failure(Outcome.UPSTREAM_ERROR, f"The upstream failed: {error}.")
+        except Exception:
+            logger.exception("Relaying a request failed")
+            failure = Failure(Outcome.UPSTREAM_ERROR, "The gateway failed to relay the request: see its log.")
+        self._task = None
+        self._receiver.end(failure)
+
+    def _on_response(self, response: httpx.Response) -> None:
+        body = self._body = cast(PushBody, response.stream)
+        headers = response.headers.raw
+        named = dict(headers)
+        if len(named) < len(headers):
+            headers = _without_repeated_singletons(headers)
+        head = Head(response.status_code, headers, self._call.dialect_for(response.status_code, named))
+
+        # After an early 200 even an error body is ours to read.
+        decoder = decoder_for(named.get(b"content-encoding", b""))
+        decoded = DecodedBody(body, decoder, self) if decoder and (head.dialect or self._receiver.committed) else None
+        if decoded:
+            self._body = decoded
+            dropped = (b"content-encoding", b"content-length")
+            head = head._replace(headers=[header for header in headers if header[0] not in dropped])
+        if head.dialect and not named.get(b"content-type"):
+            self._undecided = (head, b"")
+        else:
+            self._start(head)
+        body.push_to(decoded or self)
+        if self._paused:
+            self.pause()
+
+    def _start(self, head: Head) -> None:
+        if head.dialect:
+            self._framer = head.dialect.framer(self._call.route.stream.max_event_bytes)
+            self._receiver.start(Head(head.status, stream_headers(head.headers), head.dialect))
+        else:
+            self._receiver.start(Head(head.status, end_to_end(head.headers)))
+
+    def feed(self, data: bytes) -> None:
+        framer = self._framer
+        if framer is None:
+            self._feed_unframed(data)
+            return
+        block, events = framer.feed(data)
+        if block:
+            self._receiver.write(block, events)
+        if framer.held:
+            if framer.overflowed:
+                limit = self._call.route.stream.max_event_bytes
+                cause = f"The upstream sent an event of over {limit} bytes (max_event_bytes)."
+                self._receiver.end(Failure(Outcome.EVENT_TOO_LARGE, cause))
+            self._watch_lines(restart=bool(block))
+
+    def finish(self, clean: bool) -> None:
+        if self._undecided:
+            self._decide(is_stream=not self._undecided[1].strip())
+        if self._framer and not clean and (self._omits_blank_lines or self._framer.held.count(b"\ndata:") > 1):
+            self._release_lines()
+        self._receiver.end(None if clean else _BROKE_OFF, self.close())
+
+    def _feed_unframed(self, data: bytes) -> None:
+        if self._undecided is None:
+            self._receiver.write(data, 0)
+            return
+        head, start = self._undecided
+        start += data
+        self._undecided = (head, start)
+        verdict = head.dialect.begins_like(start) if head.dialect else False
+        if verdict is not None or len(start) > _SNIFF_BYTES:
+            self._decide(is_stream=bool(verdict))
+
+    def _decide(self, *, is_stream: bool) -> None:
+        """An answer with no Content-Type is a stream if it begins like one."""
+        if self._undecided:
+            (head, start), self._undecided = self._undecided, None
+            if is_stream and head.dialect:
+                headers = [header for header in head.headers if header[0] != b"content-type"]
+                self._start(head._replace(headers=[*headers, (b"content-type", head.dialect.media_type)]))
+            else:
+                self._start(head._replace(dialect=None))
+            if start:
+                self.feed(start)
+
+    def _watch_lines(self, *, restart: bool = False) -> None:
+        """Some upstreams omit blank lines, so whole lines do not wait for one for ever."""
+        if self._alarm and restart:
+            self._alarm.close()  # It was set for the lines of an event that has since gone out.
+            self._alarm = None
+        if self._framer and self._framer.holds_new_lines:
+            self._alarm = self._alarm or Alarm(self._on_lines_waited)
+            self._alarm.ring_by(monotonic() + LINE_WAIT_SECONDS)
+
+    def _on_lines_waited(self, now: float) -> None:
+        if not self._paused:  # Else it is we who keep the blank line waiting.
+            self._release_lines()
+
+    def _release_lines(self) -> None:
+        if self._framer and self._framer.holds_new_lines:
+            dialect = self._receiver.dialect
+            block, events = self._framer.release_lines(None if dialect.free_form else dialect.stands_alone)
+            if block:
+                self._omits_blank_lines = True
+                self._receiver.write(block, events)
+
+
+def stream_headers(headers: Headers) -> Headers:
+    """The upstream's headers, with those that keep the next hops from buffering a stream."""
+    stricter = [word for word in tokens(joined(headers, b"cache-control")) if word in (b"no-store", b"private")]
+    return [
+        *end_to_end(headers, _NOT_ON_A_STREAM),
+        (b"cache-control", b", ".join((b"no-cache, no-transform", *stricter))),
+        (b"x-accel-buffering", b"no"),
+    ]
+
+
+def _without_repeated_singletons(headers: Headers) -> Headers:
+    singletons = {name: value for name, value in headers if name in (b"date", b"server")}
+    return [header for header in headers if header[0] not in singletons] + list(singletons.items())

@@ -1,0 +1,310 @@
+"""One answer, from the request to its single exit: dialect, idle timeout, usage and outcome."""
+
+from collections.abc import Callable
+from time import monotonic
+
+from gateway.alarm import Alarm
+from gateway.dialects import generic_like
+from gateway.dialects.base import HeartbeatStyle, read_error
+from gateway.downstream.response import error_answer
+from gateway.failures import Error, Failure, Outcome
+from gateway.headers import media_type
+from gateway.jsontext import loads
+from gateway.relay.attempt import Attempt, stream_headers
+from gateway.relay.call import Call
+from gateway.relay.seam import Ending, Head, Sink
+from gateway.sse.events import read_event
+from gateway.telemetry.tally import Tally
+
+# Usage can follow the ending, but an upstream that then just stays open must not hold the caller.
+AFTER_ENDING_SECONDS = 10
+# Long enough for the `[DONE]` that some upstreams send after an error.
+AFTER_ERROR_SECONDS = 1
+# An error's message, and the usage of a JSON answer, are found within this much of its end.
+_KEPT_BYTES = 32 * 1024
+
+_STOPPED_EARLY = Failure(Outcome.UPSTREAM_TRUNCATED, "The upstream stopped before the answer was complete.")
+
+
+class Stream:
+    __slots__ = (
+        "_alarm",
+        "_attempt",
+        "_call",
+        "_failed_at",
+        "_head",
+        "_kept",
+        "_last_event",
+        "_last_sign",
+        "_on_end",
+        "_paused_at",
+        "_relays_events",
+        "_sink",
+        "committed",
+        "dialect",
+        "tally",
+    )
+
+    _sink: Sink
+    _attempt: Attempt
+
+    def __init__(self, call: Call, tally: Tally, on_end: Callable[["Stream"], None]) -> None:
+        self._call = call
+        self._on_end = on_end
+        self._alarm = Alarm(self._on_alarm)
+        self._head: Head | None = None
+        self._kept = b""
+        self._relays_events = False
+        self._last_event = self._last_sign = monotonic()
+        self._paused_at: float | None = None
+        self._failed_at: float | None = None
+        self.committed = False
+        """The caller has been told that a stream follows."""
+        self.dialect = call.follow(call.expected)
+        self.tally = tally
+        tally.is_stream = call.known_to_stream
+
+    def open(self, sink: Sink) -> None:
+        self._sink = sink
+        self._attempt = Attempt(self._call, self)
+        self._on_alarm(self._last_event)
+
+    def stop(self, failure: Failure) -> None:
+        """End now. An answer that is already complete still counts as such."""
+        self.end(failure, self._attempt.close())
+
+    # From the Attempt
+
+    def start(self, head: Head) -> None:
+        self._head = head
+        self._last_sign = monotonic()
+        self.tally.note_upstream_headers(head.headers)
+        if head.dialect is None:
+            if not self.committed:
+                self.tally.status = head.status
+                self._sink.start(head)
+        elif not self.committed or head.dialect.media_type == self.dialect.media_type:
+            if head.dialect is not type(self.dialect):
+                self.dialect = self._call.follow(head.dialect)
+            self._relays_events = True
+            self._commit(head)
+
+    def write(self, data: bytes, events: int) -> None:
+        if not self._relays_events:
+            self._write_plain(data)
+            return
+        now = monotonic()
+        tally = self.tally
+        if events:
+            gap = now - self._last_event
+            if gap > tally.longest_gap and tally.events:
+                tally.longest_gap = gap
+            self._last_event = now
+            tally.events += events
+        elif self.dialect.free_form:
+            self._last_sign = now
+        if self.dialect.worth_reading(data):
+            self._read_and_write(data, events)
+        else:
+            self._sink.write(data, events)
+
+    def end(self, failure: Failure | None, tail: bytes = b"") -> None:
+        if self.tally.outcome:
+            return
+        self._attempt.close()
+        if self._relays_events:
+            self._end_events(failure, tail)
+        elif self.committed:
+            self._end_with_frame(self._refusal_behind_early_head() or failure or _STOPPED_EARLY)
+        elif self._head:
+            self._end_plain(self._head, failure)
+        else:
+            self._end_with_status(failure or _STOPPED_EARLY)
+
+    # From the Reader
+
+    def pause(self) -> None:
+        if self._paused_at is None and not self.tally.outcome:
+            self._paused_at = monotonic()
+            self._attempt.pause()
+
+    def resume(self) -> None:
+        if self._paused_at is not None:
+            self._account_for_pause()
+            self._paused_at = None
+            self._attempt.resume()
+
+    def leave(self, outcome: Outcome) -> None:
+        if self.tally.outcome:
+            return
+        self._attempt.close()
+        if self.dialect.failure:
+            self._exit(Ending(Outcome.UPSTREAM_ERROR, whole=False), self.dialect.failure.cause)
+        elif self.dialect.complete and outcome is Outcome.CLIENT_CLOSED:
+            self._exit(Ending(Outcome.COMPLETED, whole=True))
+        else:
+            self._exit(Ending(outcome, whole=False))
+
+    def commit(self) -> None:
+        dialect = type(self.dialect)
+        self._commit(Head(200, stream_headers(dialect.stream_headers()), dialect))
+
+    def heartbeat(self, style: HeartbeatStyle, ending: bytes) -> bytes:
+        return self.dialect.heartbeat(style, ending)
+
+    def idle_event(self) -> bytes | None:
+        return self.dialect.idle_event(self.tally.events)
+
+    # Relaying
+
+    def _commit(self, head: Head) -> None:
+        if not self.committed:
+            self.committed = self.tally.is_stream = True
+            self.tally.status = head.status
+            self._sink.start(head)
+
+    def _write_plain(self, data: bytes) -> None:
+        if self.tally.outcome:
+            return
+        self._last_sign = monotonic()
+        self._kept = (self._kept + data[-_KEPT_BYTES:])[-_KEPT_BYTES:]
+        if not self.committed:
+            self._sink.write(data, 0)
+        elif len(self._kept) == _KEPT_BYTES:
+            self.stop(_STOPPED_EARLY)  # It cannot reach the caller, so there is no use in more.
+
+    def _read_and_write(self, block: bytes, events: int) -> None:
+        """The slow way: before the first token, and around the ending."""
+        dialect, start = self.dialect, 0
+        pieces = dialect.framer.split(block)
+        for piece in pieces:
+            end = start + len(piece)
+            if len(pieces) == 1 or dialect.worth_reading(piece):
+                dialect.read(piece)
+                if dialect.mistaken:
+                    dialect = self.dialect = generic_like(dialect)
+                    dialect.read(piece)
+                if dialect.has_token and self.tally.first_token_at is None:
+                    self.tally.first_token_at = monotonic()
+                if dialect.failure and self._failed_at is None:
+                    self._write_around_failure(dialect.failure, block[:start], piece, block[end:])
+                    return
+            start = end
+        self._sink.write(block, events)
+
+    def _write_around_failure(self, failure: Failure, before: bytes, event: bytes, after: bytes) -> None:
+        self._failed_at = monotonic()
+        self._alarm.ring_by(self._failed_at + AFTER_ERROR_SECONDS)
+        count = self.dialect.framer.count
+        if failure.reported is None:  # Only a finish reason tells of it, which no SDK raises at.
+            before, event = before + event, self.dialect.error_frame(failure.error, self.tally.events)
+        if before:
+            self._sink.write(before, count(before))
+        self._sink.fail(event)
+        if after:
+            self._read_and_write(after, count(after))
+
+    # Time
+
+    def _on_alarm(self, now: float) -> None:
+        idle_timeout = self._call.route.stream.idle_timeout
+        if self._paused_at is not None:
+            self._account_for_pause()
+        since = max(self._last_event, self._last_sign)
+        if self._failed_at is not None:
+            deadline = self._failed_at + AFTER_ERROR_SECONDS
+        elif self.dialect.complete:
+            deadline = since + min(AFTER_ENDING_SECONDS, idle_timeout)
+        else:
+            deadline = since + idle_timeout
+        if now >= deadline:
+            cause = f"The upstream sent nothing for {idle_timeout:g} s (idle_timeout)."
+            self.stop(Failure(Outcome.UPSTREAM_TIMEOUT, cause))
+        else:
+            # Never further off than the wait after an ending, so that an ending need not reset it.
+            self._alarm.ring_by(min(deadline, now + AFTER_ENDING_SECONDS))
+
+    def _account_for_pause(self) -> None:
+        """The time that we kept the upstream waiting is no silence of its own."""
+        now = monotonic()
+        paused, self._paused_at = now - (self._paused_at or now), now
+        self.tally.paused += paused
+        self._last_event = min(self._last_event + paused, now)
+        self._last_sign = min(self._last_sign + paused, now)
+
+    # Endings
+
+    def _end_events(self, failure: Failure | None, tail: bytes) -> None:
+        clean = failure is None
+        if tail and self._failed_at is None:
+            self.dialect.read_tail(tail)
+            if self.dialect.mistaken:
+                self.dialect = generic_like(self.dialect)
+                self.dialect.read_tail(tail)
+        dialect = self.dialect
+        if dialect.failure:
+            failure = dialect.failure
+        elif dialect.complete or (clean and dialect.complete_at_clean_end):
+            # A connection that broke may have left half a line.
+            if tail and (clean or tail.endswith((b"\n", b"\r")) or self._ends_in_whole_data(tail)):
+                events = dialect.framer.count(tail + b"\n\n")
+                self.tally.events += events
+                self._sink.write(tail, events)
+            self._exit(Ending(Outcome.COMPLETED, whole=True))
+            return
+        self._end_with_frame(failure or _STOPPED_EARLY)
+
+    def _ends_in_whole_data(self, tail: bytes) -> bool:
+        return any(map(self.dialect.stands_alone, read_event(tail.splitlines()[-1])[1]))
+
+    def _end_with_frame(self, failure: Failure) -> None:
+        afterword = b""
+        if self._failed_at is None:
+            self._sink.fail(self.dialect.error_frame(failure.error, self.tally.events))
+            afterword = self.dialect.error_afterword(failure.error)
+        self._exit(Ending(failure.outcome, whole=False, afterword=afterword), failure.cause)
+
+    def _refusal_behind_early_head(self) -> Failure | None:
+        """What the upstream said, when the caller already has a 200 and the answer is no stream."""
+        if self._head is None:
+            return None
+        status = self._head.status
+        cause = f"The upstream answered {status}" + (", but not with a stream." if status < 300 else ".")
+        is_text = media_type(dict(self._head.headers).get(b"content-type", b"")) == b"text/plain"
+        text = self._kept[:500].decode(errors="replace").strip() if is_text else ""
+        error: Error = read_error(loads(self._kept), status if status >= 400 else 502, f"{cause} {text}".strip())
+        return Failure(Outcome.UPSTREAM_ERROR, cause, error)
+
+    def _end_plain(self, head: Head, failure: Failure | None) -> None:
+        if failure:
+            self._exit(Ending(failure.outcome, whole=False), failure.cause)
+        elif head.status >= 400:
+            self._exit(Ending(Outcome.UPSTREAM_ERROR, whole=True), f"The upstream answered {head.status}.")
+        else:
+            if api := self._call.usage_dialect:
+                self.dialect = self._call.follow(api)
+                self.dialect.read_answer_end(self._kept)
+            self._exit(Ending(Outcome.COMPLETED, whole=True))
+
+    def _end_with_status(self, failure: Failure) -> None:
+        error = failure.error
+        headers, body = error_answer(self._call.error_dialect, error, 1 if error.status == 503 else None)
+        self.tally.status = error.status
+        self._sink.start(Head(error.status, headers))
+        self._sink.write(body, 0)
+        self._exit(Ending(failure.outcome, whole=True), failure.cause)
+
+    def _exit(self, ending: Ending, cause: str | None = None) -> None:
+        """Every stream leaves through here, once."""
+        if self._paused_at is not None:
+            self._account_for_pause()
+        self._paused_at, self._kept, self._relays_events = None, b"", False
+        self._alarm.close()
+        self._call.body.release()
+        tally = self.tally
+        tally.outcome, tally.cause, tally.dialect = ending.outcome, cause, type(self.dialect)
+        tally.accepted = self._head is not None and self._head.status < 300
+        tally.last_event_at = self._last_event
+        tally.input_tokens, tally.output_tokens = self.dialect.tokens()
+        self._sink.end(ending)
+        self._on_end(self)

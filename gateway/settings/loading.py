@@ -1,0 +1,151 @@
+"""Merging flags, variables and the file, and saying where a bad value came from."""
+
+import os
+import tomllib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, get_args
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+from pydantic_settings import EnvSettingsSource, SettingsError
+
+from gateway.settings.model import Settings, config_folder
+from gateway.settings.values import suggestion
+
+_PREFIX = "GATEWAY_"
+
+Location = tuple[str | int, ...]
+
+
+class BadSettings(Exception):
+    """One line for each problem: its source, its key and its cause."""
+
+
+@dataclass
+class _Source:
+    name: str | None
+    """None for the environment, where each value has a name of its own."""
+    values: Mapping[str, Any]
+
+    def depth_of(self, location: Location) -> int:
+        """How many steps of the location this source has."""
+        value: Any = self.values
+        for depth, step in enumerate(location):
+            try:
+                value = value[step]
+            except (LookupError, TypeError):
+                return depth
+        return len(location)
+
+    def label(self, location: Location) -> str:
+        if self.name:
+            return self.name
+        wanted = (_PREFIX + "__".join(map(str, location)) + "__").upper()
+        return next((name for name in os.environ if wanted.startswith(f"{name.upper()}__")), "environment")
+
+
+def load_settings(file: Path | None = None, flags: Mapping[str, Any] | None = None) -> Settings:
+    """Flags win over `GATEWAY_*` variables, and those over the file."""
+    sources = [_Source("command line", flags or {}), _Source(None, _read_environment())]
+    if file:
+        sources.append(_Source(str(file), _read_file(file)))
+    merged: dict[str, Any] = {}
+    for source in reversed(sources):
+        merged = _merge(merged, source.values)
+    token = config_folder.set(file.parent if file else Path())
+    try:
+        return Settings.model_validate(merged)
+    except ValidationError as error:
+        fallback = str(file or "command line")
+        raise BadSettings("\n".join(_explain(each, sources, fallback) for each in error.errors())) from None
+    finally:
+        config_folder.reset(token)
+
+
+def _read_file(file: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(file.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise BadSettings(f"{file}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise BadSettings(f"{file}: the file is not UTF-8 text; save it as UTF-8") from None
+    except tomllib.TOMLDecodeError as error:
+        raise BadSettings(f"{file}: not valid TOML: {error}") from None
+
+
+def _read_environment() -> dict[str, Any]:
+    # Other GATEWAY_* names are not ours to refuse: Kubernetes makes some for a Service called gateway.
+    known = list(Settings.model_fields)
+    for name in os.environ:
+        key, nested, rest = name.removeprefix(_PREFIX).lower().partition("__")
+        if not name.startswith(_PREFIX) or key in known:
+            continue
+        if nearest := suggestion(key, known + list(_nested_variables()), cutoff=0.88):
+            meant = f"{_PREFIX}{nearest}{nested}{rest}".upper()
+            raise BadSettings(f"{name}: unknown setting; did you mean {meant}?")
+    try:
+        return EnvSettingsSource(Settings)()
+    except SettingsError as error:
+        raise BadSettings(f"environment: {str(error).partition(' from source')[0]}: expected JSON") from None
+
+
+def _nested_variables() -> Iterator[str]:
+    for name in Settings.model_fields:
+        if section := _section_at((name,)):
+            yield from (f"{name}__{key}" for key in section.model_fields)
+
+
+def _merge(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    for key, value in over.items():
+        both_tables = isinstance(value, dict) and isinstance(base.get(key), dict)
+        merged[key] = _merge(base[key], value) if both_tables else value
+    return merged
+
+
+def _explain(error: ErrorDetails, sources: list[_Source], fallback: str) -> str:
+    location = error["loc"]
+    source = max(sources, key=lambda source: source.depth_of(location))
+    label = source.label(location) if source.depth_of(location) else fallback
+    key = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in location).lstrip(".")
+    return ": ".join(filter(None, (label, key, _cause(error))))
+
+
+def _cause(error: ErrorDetails) -> str:
+    match error["type"]:
+        case "extra_forbidden":
+            return _unknown_key(error["loc"])
+        case "missing":
+            return "this setting is required"
+        case "model_type" if "upstreams" in error["loc"]:
+            return 'expected a table, such as { url = "https://api.openai.com" }'
+        case "model_type":
+            return "expected a table"
+        case "list_type" if error["loc"] == ("routes",):
+            return "expected a list: write [[routes]], with two brackets"
+    return error["msg"].removeprefix("Value error, ").removeprefix("Input ")
+
+
+def _unknown_key(location: Location) -> str:
+    key = str(location[-1])
+    section = _section_at(location[:-1])
+    valid = list(section.model_fields) if section else []
+    if key in Settings.model_fields and key not in valid:
+        return "this setting belongs at the top of the file, before any [table]"
+    for name in valid:
+        if (inner := _section_at((*location[:-1], name))) and key in inner.model_fields:
+            return f'this setting belongs under "{name}"'
+    nearest = suggestion(key, valid)
+    return f'unknown setting; did you mean "{nearest}"?' if nearest else f"unknown setting; expected {', '.join(valid)}"
+
+
+def _section_at(location: Location) -> type[BaseModel] | None:
+    section: type[BaseModel] | None = Settings
+    for step in location:
+        if section and isinstance(step, str):
+            annotation = section.model_fields[step].annotation
+            kinds = (annotation, *get_args(annotation))
+            section = next((k for k in kinds if isinstance(k, type) and issubclass(k, BaseModel)), None)
+    return section

@@ -1,0 +1,170 @@
+"""Every setting, with its default. docs/settings.md says what each is for."""
+
+import ssl
+from contextvars import ContextVar
+from ipaddress import ip_network
+from pathlib import Path
+from typing import Annotated, Self
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
+
+from gateway.dialects import DIALECTS
+from gateway.dialects.base import HeartbeatStyle
+from gateway.settings.values import (
+    Address,
+    Duration,
+    Items,
+    ListenAddress,
+    Network,
+    Origin,
+    PathPrefix,
+    Size,
+    Text,
+    Timeout,
+    UpstreamUrl,
+    one_of,
+)
+
+MiB = 1024 * 1024
+OWN_PREFIX = "/_gateway"
+
+config_folder: ContextVar[Path] = ContextVar("config_folder", default=Path())
+"""What a relative path in the settings starts from."""
+
+
+def _ca_file(path: Path) -> Path:
+    path = config_folder.get() / Path(str(path).strip()).expanduser()
+    try:
+        ssl.create_default_context(cafile=path)
+    except ssl.SSLError:
+        raise ValueError(f"{path} holds no PEM certificate") from None
+    except OSError as error:
+        raise ValueError(f"cannot read {path}: {error.strerror}") from None
+    return path
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", str_strip_whitespace=True, hide_input_in_errors=True)
+
+
+class StreamSettings(Section):
+    # Four beats fit inside the 60 s idle limit of nginx and most load balancers.
+    heartbeat: Duration = 15
+    heartbeat_style: Annotated[HeartbeatStyle, one_of(*HeartbeatStyle)] = HeartbeatStyle.AUTO
+    idle_timeout: Timeout = 600
+    stall_timeout: Timeout = 300
+    max_event_bytes: Size = 32 * MiB
+
+
+class CorsSettings(Section):
+    origins: Items[Origin] = []
+
+
+class UpstreamSettings(Section):
+    url: UpstreamUrl
+    ca_file: Annotated[Path, AfterValidator(_ca_file)] | None = None
+
+
+class RouteSettings(Section):
+    name: str = ""
+    prefix: PathPrefix = ""
+    models: Items[Text] = []
+    dialect: Annotated[str, one_of("auto", *DIALECTS)] = "auto"
+    preserve_host: bool = False
+    stream_paths: Items[Text] = []
+    done: Text | None = None
+    stream: StreamSettings = StreamSettings()
+    upstreams: list[UpstreamSettings]
+
+    @field_validator("prefix")
+    @classmethod
+    def _is_not_ours(cls, prefix: str) -> str:
+        if f"{prefix}/".startswith(f"{OWN_PREFIX}/"):
+            raise ValueError(f"{OWN_PREFIX} is the gateway's own")
+        return prefix
+
+    @field_validator("done")
+    @classmethod
+    def _is_one_line(cls, done: str | None) -> str | None:
+        if done and (":" not in done or "\n" in done or "\r" in done):
+            raise ValueError('expected one whole line of the stream, such as "event: done" or "data: [DONE]"')
+        return done
+
+    @field_validator("upstreams")
+    @classmethod
+    def _has_one_upstream(cls, upstreams: list[UpstreamSettings]) -> list[UpstreamSettings]:
+        if len(upstreams) != 1:
+            raise ValueError("a route takes exactly one upstream")
+        return upstreams
+
+    @model_validator(mode="after")
+    def _name_itself(self) -> Self:
+        self.name = self.name or self.prefix.strip("/") or "default"
+        return self
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(
+        env_prefix="GATEWAY_",
+        env_nested_delimiter="__",
+        env_ignore_empty=True,
+        extra="forbid",
+        str_strip_whitespace=True,
+        hide_input_in_errors=True,
+    )
+
+    listen: ListenAddress = Address("127.0.0.1", 8080)
+    admin_listen: ListenAddress = Address("127.0.0.1", 9464)
+    base_path: PathPrefix = ""
+    trusted_proxies: Items[Network] = [ip_network("127.0.0.1"), ip_network("::1")]
+    max_streams: Annotated[int, Field(gt=0)] | None = None
+    max_request_bytes: Size = 64 * MiB
+    max_buffered_bytes: Size | None = None
+    drain_delay: Duration = 0
+    drain_timeout: Duration = 600
+    stream: StreamSettings = StreamSettings()
+    cors: CorsSettings = CorsSettings()
+    routes: list[RouteSettings] = []
+
+    @classmethod
+    def settings_customise_sources(
+        cls,
+        settings_cls: type[BaseSettings],
+        init_settings: PydanticBaseSettingsSource,
+        env_settings: PydanticBaseSettingsSource,
+        dotenv_settings: PydanticBaseSettingsSource,
+        file_secret_settings: PydanticBaseSettingsSource,
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        # `load_settings` merges the sources itself, to know which one a bad value came from.
+        return (init_settings,)
+
+    @field_validator("routes")
+    @classmethod
+    def _are_distinct_and_reachable(cls, routes: list[RouteSettings]) -> list[RouteSettings]:
+        if not routes:
+            raise ValueError("there is no route: give --to URL, or a file with a [[routes]] table")
+        names: set[str] = set()
+        takes_all: dict[str, str] = {}
+        for route in routes:
+            if route.name in names:
+                raise ValueError(f'two routes are called "{route.name}": give each a name of its own')
+            if route.prefix in takes_all:
+                raise ValueError(
+                    f'"{route.name}" is never reached: "{takes_all[route.prefix]}" comes first, has the '
+                    "same prefix and takes every model"
+                )
+            names.add(route.name)
+            if not route.models:
+                takes_all[route.prefix] = route.name
+        return routes
+
+    @model_validator(mode="after")
+    def _fit_together(self) -> Self:
+        if self.max_buffered_bytes is not None and self.max_buffered_bytes < self.max_request_bytes:
+            raise ValueError("max_buffered_bytes must be at least max_request_bytes")
+        if self.listen == self.admin_listen and self.listen.port:
+            raise ValueError("listen and admin_listen must differ")
+        for route in self.routes:
+            route.stream = self.stream.model_copy(update=route.stream.model_dump(exclude_unset=True))
+        return self

@@ -1,0 +1,140 @@
+"""The kinds of value that settings have, read as people type them.
+
+No message here repeats its input: a secret may have been pasted into the wrong place.
+"""
+
+import ipaddress
+import json
+import math
+import re
+from difflib import get_close_matches
+from typing import Annotated, NamedTuple, TypeVar
+
+import httpx
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator
+from pydantic_settings import NoDecode
+
+T = TypeVar("T")
+
+_QUANTITY = re.compile(r"(-?[\d_]*\.?\d+)\s*([a-z]*)")
+_SECONDS = {"": 1, "ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+_BYTES = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9} | {
+    letter + suffix: 1024**power for power, letter in enumerate("kmg", 1) for suffix in ("", "i", "ib")
+}
+
+
+def suggestion(word: str, choices: list[str], cutoff: float = 0.6) -> str | None:
+    return next(iter(get_close_matches(word.strip().lower(), choices, n=1, cutoff=cutoff)), None)
+
+
+def _quantity(value: object, units: dict[str, float] | dict[str, int], expected: str) -> float:
+    if isinstance(value, str) and (match := _QUANTITY.fullmatch(value.strip().lower())) and match[2] in units:
+        value = float(match[1].replace("_", "")) * units[match[2]]
+    if isinstance(value, bool) or not isinstance(value, int | float) or not math.isfinite(value):
+        raise ValueError(f"expected {expected}")
+    if value < 0:
+        raise ValueError("must not be negative")
+    return value
+
+
+def _duration(value: object) -> float:
+    return _quantity(value, _SECONDS, 'seconds, or text such as "250ms" or "5m"')
+
+
+def _size(value: object) -> int:
+    return int(_quantity(value, _BYTES, 'bytes, or text such as "64MiB"'))
+
+
+def _items(value: object) -> object:
+    """A variable gives a list as JSON or with commas, and one item needs no brackets."""
+    if not isinstance(value, str):
+        return value
+    if not value.lstrip().startswith("["):
+        return [item for item in value.split(",") if item.strip()]
+    try:
+        return json.loads(value)
+    except ValueError:
+        raise ValueError("expected a JSON list, or items with commas between them") from None
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+def _address(value: object) -> Address:
+    if isinstance(value, Address):
+        return value
+    host, colon, port = str(value).strip().removeprefix("http://").rstrip("/").rpartition(":")
+    if not (port.isascii() and port.isdigit() and int(port) < 65536) or re.search(r"[\s/@]", host):
+        raise ValueError('expected HOST:PORT, such as "127.0.0.1:8080"')
+    return Address(host.strip("[]") or ("0.0.0.0" if colon else "127.0.0.1"), int(port))
+
+
+def _path_prefix(value: str) -> str:
+    """With a leading slash and no trailing one, so the root is empty."""
+    if not re.fullmatch(r"[\w\-.~%/@:+=]*", value, re.ASCII) or "://" in value:
+        raise ValueError('expected a plain URL path, such as "/llm", with no wildcard or query')
+    return f"/{path}" if (path := value.strip("/")) else ""
+
+
+def _web_url(value: object, example: str) -> httpx.URL:
+    text = str(value).strip()
+    if not text.lower().startswith(("http://", "https://")):
+        raise ValueError(f"must start with http:// or https://, as in {example}")
+    try:
+        url = httpx.URL(text)
+    except httpx.InvalidURL:
+        url = None
+    if url is None or not url.host or re.search(r"\s", text) or not 0 < (url.port or 1) < 65536:
+        raise ValueError(f"is not a valid URL; expected something like {example}")
+    if url.userinfo:
+        raise ValueError("must not hold a user name or password")
+    return url
+
+
+def _upstream_url(value: object) -> httpx.URL:
+    return _web_url(value, "https://api.openai.com")
+
+
+def _origin(value: str) -> str:
+    """As a browser writes it: in lower case, with no default port and no slash."""
+    if value == "*" or re.fullmatch(r"(?!https?:)[a-z][a-z+.-]*://[\w.-]+/?", value):
+        return value.rstrip("/")  # Apps and extensions have schemes of their own.
+    url = _web_url(value.lower(), "https://app.example.com")
+    if url.raw_path != b"/" or "*" in value:
+        raise ValueError('an origin is a scheme, host and port with no path or wildcard, or else "*"')
+    return f"{url.scheme}://{url.netloc.decode()}"
+
+
+def _network(value: object) -> ipaddress.IPv4Network | ipaddress.IPv6Network:
+    try:
+        return ipaddress.ip_network(str(value).strip(), strict=False)
+    except ValueError:
+        raise ValueError('expected an IP address, or a range such as "10.0.0.0/8"') from None
+
+
+def one_of(*choices: str) -> BeforeValidator:
+    def check(value: object) -> str:
+        if (text := str(value).strip().lower()) in choices:
+            return text
+        nearest = suggestion(text, list(choices))
+        hint = f'; did you mean "{nearest}"?' if nearest else ""
+        raise ValueError(f"expected one of {', '.join(choices)}{hint}")
+
+    return BeforeValidator(check)
+
+
+Duration = Annotated[float, BeforeValidator(_duration)]
+Timeout = Annotated[Duration, Field(gt=0)]
+Size = Annotated[int, BeforeValidator(_size), Field(gt=0)]
+Text = Annotated[str, Field(min_length=1)]
+Items = Annotated[list[T], NoDecode, BeforeValidator(_items)]
+ListenAddress = Annotated[Address, NoDecode, PlainValidator(_address)]
+PathPrefix = Annotated[str, AfterValidator(_path_prefix)]
+UpstreamUrl = Annotated[httpx.URL, PlainValidator(_upstream_url)]
+Origin = Annotated[str, AfterValidator(_origin)]
+Network = Annotated[ipaddress.IPv4Network | ipaddress.IPv6Network, PlainValidator(_network)]

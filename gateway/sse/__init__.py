@@ -1,0 +1,1 @@
+"""Event-stream framing. Knows nothing about sockets, clocks or providers."""

@@ -1,0 +1,137 @@
+"""The Prometheus metrics. docs/metrics.md says what each means."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import TypeVar
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, disable_created_metrics
+
+from gateway.dialects.base import Dialect
+from gateway.failures import Outcome
+from gateway.telemetry.tally import Tally
+
+M = TypeVar("M", Counter, Gauge, Histogram)
+
+MAX_MODELS = 100
+OTHER_MODEL = "other"
+
+# OpenTelemetry's advice for each metric, carried on to ten minutes.
+_LONG = (20, 40, 80, 160, 300, 600)
+_FIRST_TOKEN = (0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, *_LONG)
+_PER_TOKEN = (0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 2.5, 10, 60, 600)
+_DURATION = (0.01, 0.02, 0.04, 0.08, 0.16, 0.32, 0.64, 1.28, 2.56, 5.12, 10.24, 20.48, 40.96, 81.92, 160, 300, 600)
+_GAP = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 15, 30, 60, 120, 300, 600)
+_LAG = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
+
+_GEN_AI = ("route", "gen_ai_operation_name", "gen_ai_provider_name", "gen_ai_request_model")
+
+
+class Metrics:
+    def __init__(self, routes: list[str]) -> None:
+        disable_created_metrics()  # type: ignore[no-untyped-call]
+        self.registry = CollectorRegistry()
+        ProcessCollector(registry=self.registry)
+        self._routes = routes
+        self._models: set[str] = set()
+
+        counter, histogram = self._counter, self._histogram
+        self.requests = counter("gateway_requests", "Requests answered.", "route", "status")
+        self.log_lines_dropped = Counter(
+            "gateway_log_lines_dropped", "Log lines lost to a blocked reader.", registry=self.registry
+        )
+        self.loop_lag = Histogram(
+            "gateway_event_loop_lag_seconds", "How late a timer ran.", buckets=_LAG, registry=self.registry
+        )
+        self._active = _by_labels(
+            Gauge("gateway_streams_active", "Streams open now.", ["route"], registry=self.registry)
+        )
+        self._streams = counter("gateway_streams", "Streams ended.", "route", "outcome")
+        self._events = counter("gateway_events", "Events relayed.", "route")
+        self._heartbeats = counter("gateway_heartbeats", "Heartbeats sent.", "route")
+        self._backpressure = counter(
+            "gateway_backpressure_seconds", "Time that upstreams were paused for slow callers.", "route"
+        )
+        self._tokens = counter("gateway_tokens", "Tokens that upstreams reported.", "route", "model", "direction")
+        self._longest_gap = histogram(
+            "gateway_stream_longest_gap_seconds", "Each stream's longest wait between events.", _GAP, "route"
+        )
+        self._first_token = histogram(
+            "gen_ai_server_time_to_first_token_seconds", "Time to the first token.", _FIRST_TOKEN, *_GEN_AI
+        )
+        self._per_token = histogram(
+            "gen_ai_server_time_per_output_token_seconds", "Time per token after the first.", _PER_TOKEN, *_GEN_AI
+        )
+        self._duration = histogram(
+            "gen_ai_server_request_duration_seconds", "Time to the last byte.", _DURATION, *_GEN_AI, "error_type"
+        )
+
+        # A series that starts at zero lets rate() see its first increase.
+        for route in routes:
+            for series in (self._active, self._events, self._heartbeats, self._backpressure, self._longest_gap):
+                series(route)
+            for outcome in Outcome:
+                self._streams(route, outcome)
+
+    def publish_open(self, tallies: set[Tally]) -> None:
+        active = dict.fromkeys(self._routes, 0)
+        for tally in tallies:
+            active[tally.route] += tally.is_stream
+            self._publish_counts(tally)
+        for route, count in active.items():
+            self._active(route).set(count)
+
+    def record(self, tally: Tally, ended_at: float) -> None:
+        route, dialect = tally.route, tally.dialect
+        self.requests(route, tally.status).inc()
+        self._publish_counts(tally)
+        if tally.is_stream:
+            self._streams(route, tally.outcome).inc()
+        if tally.events > 1:
+            self._longest_gap(route).observe(tally.longest_gap)
+        model = self._model_label(tally)
+        if tally.input_tokens is not None:
+            self._tokens(route, model, "input").inc(tally.input_tokens)
+        if tally.output_tokens is not None:
+            self._tokens(route, model, "output").inc(tally.output_tokens)
+        if dialect and (tally.is_stream or tally.input_tokens is not None):
+            self._record_timings(tally, dialect, model, ended_at)
+
+    def _record_timings(self, tally: Tally, dialect: type[Dialect], model: str, ended_at: float) -> None:
+        labels = (tally.route, dialect.operation, dialect.provider, model)
+        completed = tally.outcome is Outcome.COMPLETED
+        self._duration(*labels, "" if completed else tally.outcome).observe(ended_at - tally.started_at)
+        if tally.first_token_at is None:
+            return
+        self._first_token(*labels).observe(tally.first_token_at - tally.started_at)
+        tokens = tally.output_tokens or tally.events
+        if completed and tokens > 1:
+            self._per_token(*labels).observe(max(tally.last_event_at - tally.first_token_at, 0) / (tokens - 1))
+
+    def _publish_counts(self, tally: Tally) -> None:
+        events, heartbeats, paused = tally.published
+        tally.published = (tally.events, tally.heartbeats, tally.paused)
+        if tally.events > events:
+            self._events(tally.route).inc(tally.events - events)
+        if tally.heartbeats > heartbeats:
+            self._heartbeats(tally.route).inc(tally.heartbeats - heartbeats)
+        if tally.paused > paused:
+            self._backpressure(tally.route).inc(tally.paused - paused)
+
+    def _model_label(self, tally: Tally) -> str:
+        """Callers choose the name, so only those that an upstream accepts get a series, and only so many."""
+        if tally.model is None:
+            return ""
+        if tally.accepted and len(self._models) < MAX_MODELS:
+            self._models.add(tally.model)
+        return tally.model if tally.model in self._models else OTHER_MODEL
+
+    def _counter(self, name: str, meaning: str, *labels: str) -> Callable[..., Counter]:
+        return _by_labels(Counter(name, meaning, labels, registry=self.registry))
+
+    def _histogram(self, name: str, meaning: str, buckets: tuple[float, ...], *labels: str) -> Callable[..., Histogram]:
+        return _by_labels(Histogram(name, meaning, labels, buckets=buckets, registry=self.registry))
+
+
+def _by_labels(metric: M) -> Callable[..., M]:
+    """`labels()` checks, converts and locks on every call."""
+    return cache(metric.labels)

@@ -1,0 +1,74 @@
+"""The last phase of every request: its metrics and its log line."""
+
+import asyncio
+from time import monotonic
+
+from prometheus_client import generate_latest
+
+from gateway.failures import Error, Outcome
+from gateway.telemetry.log import Entry, Log
+from gateway.telemetry.metrics import Metrics
+from gateway.telemetry.tally import Tally, printable
+
+_LAG_PROBE_SECONDS = 0.25
+
+
+class Recorder:
+    def __init__(self, metrics: Metrics, log: Log) -> None:
+        self.metrics = metrics
+        self._log = log
+        self._open: set[Tally] = set()
+        log.on_drop = metrics.log_lines_dropped.inc
+
+    def opened(self, tally: Tally) -> None:
+        self._open.add(tally)
+
+    def closed(self, tally: Tally) -> None:
+        self._open.discard(tally)
+        now = monotonic()
+        self.metrics.record(tally, now)
+        first_token = tally.first_token_at
+        fields = _identity(tally, tally.status, tally.outcome) | {
+            "model": tally.model,
+            "dialect": tally.dialect.name if tally.dialect and tally.is_stream else None,
+            "duration_seconds": round(now - tally.started_at, 4),
+            "ttft_seconds": None if first_token is None else round(first_token - tally.started_at, 4),
+            "longest_gap_seconds": round(tally.longest_gap, 4) if tally.events else None,
+            "events": tally.events,
+            "input_tokens": tally.input_tokens,
+            "output_tokens": tally.output_tokens,
+            "upstream_request_id": tally.upstream_request_id,
+            "cause": tally.cause,
+        }
+        level = "info" if tally.outcome in (Outcome.COMPLETED, Outcome.CLIENT_CLOSED) else "warning"
+        self._log.write(level, "stream" if tally.is_stream else "request", fields)
+
+    def refused(self, tally: Tally, error: Error) -> None:
+        self.count_request(tally.route, error.status)
+        self._log.write("warning", "refused", _identity(tally, error.status, error.code))
+
+    def count_request(self, route: str, status: int) -> None:
+        self.metrics.requests(route, status).inc()
+
+    async def scrape(self) -> bytes:
+        self.metrics.publish_open(self._open)
+        # Thousands of series take longer to write than a token should wait.
+        return await asyncio.to_thread(generate_latest, self.metrics.registry)
+
+    async def watch_loop_lag(self) -> None:
+        while True:
+            due = monotonic() + _LAG_PROBE_SECONDS
+            await asyncio.sleep(_LAG_PROBE_SECONDS)
+            self.metrics.loop_lag.observe(max(monotonic() - due, 0))
+
+
+def _identity(tally: Tally, status: int, outcome: str | int | None) -> Entry:
+    return {
+        "request_id": tally.request_id,
+        "client": tally.client,
+        "method": tally.method,
+        "path": printable(tally.path.decode("latin-1")),
+        "route": tally.route,
+        "status": status,
+        "outcome": outcome,
+    }

@@ -1,0 +1,57 @@
+"""What is counted on one request, in plain attributes, so that an event costs no metric call."""
+
+from dataclasses import dataclass
+
+from gateway.dialects.base import Dialect
+from gateway.failures import Outcome
+from gateway.headers import Headers
+
+_MAX_TEXT = 128
+# nginx's status for a caller who left before there was one.
+_NO_STATUS = 499
+
+
+@dataclass(slots=True, eq=False)
+class Tally:
+    request_id: str
+    client: str
+    method: str
+    path: bytes
+    started_at: float
+
+    route: str = ""
+    model: str | None = None
+    dialect: type[Dialect] | None = None
+    upstream_request_id: str | None = None
+    is_stream: bool = False
+    accepted: bool = False
+    """The upstream answered 2xx, so the model is a real one."""
+    status: int = _NO_STATUS
+    outcome: Outcome | None = None
+    cause: str | None = None
+
+    events: int = 0
+    heartbeats: int = 0
+    paused: float = 0
+    published: tuple[int, int, float] = (0, 0, 0)
+    """How much of the three above the metrics already have."""
+
+    first_token_at: float | None = None
+    last_event_at: float = 0
+    longest_gap: float = 0
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+
+    def note_model(self, model: str | None) -> None:
+        self.model = printable(model) if model else None
+
+    def note_upstream_headers(self, headers: Headers) -> None:
+        named = dict(headers)
+        if request_id := named.get(b"x-request-id") or named.get(b"request-id"):
+            self.upstream_request_id = printable(request_id.decode("latin-1"))
+
+
+def printable(text: str) -> str:
+    """A stranger's text, short and with nothing in it that could act on a terminal or a parser."""
+    text = text[:_MAX_TEXT]
+    return text if text.isprintable() else "".join(c if c.isprintable() else "\ufffd" for c in text)

@@ -1,0 +1,137 @@
+"""Opening a connection to an upstream: name look-up, proxy tunnel, socket options and TLS."""
+
+import asyncio
+import ipaddress
+import os
+import socket
+import ssl
+import urllib.request
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import TypeVar
+
+import aiofastnet
+import httpx
+from python_socks import ProxyConnectionError, ProxyError, ProxyTimeoutError
+from python_socks.async_.asyncio import Proxy
+
+from gateway.settings import BadSettings
+
+P = TypeVar("P", bound=asyncio.Protocol)
+
+CONNECT_SECONDS = 10
+# RFC 8305's pause before the next address is tried as well.
+_NEXT_ADDRESS_SECONDS = 0.25
+# Left alone, Linux grows this to megabytes behind a slow caller. It doubles what we ask for.
+_RECEIVE_BUFFER_BYTES = 128 * 1024
+# A NAT can forget a quiet connection within minutes, and tells neither end.
+_KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}
+# One TLS record with its overhead. The default is sixteen of them, per connection and direction.
+_TLS_BUFFER_BYTES = 17 * 1024
+
+
+class Dialer:
+    def __init__(self, url: httpx.URL, ca_file: Path | None = None) -> None:
+        self._host = url.raw_host.decode()
+        self._port = url.port or (443 if url.scheme == "https" else 80)
+        self._tls = _tls_context(ca_file) if url.scheme == "https" else None
+        self._proxy = proxy_for(url)
+
+    async def connect(self, protocol: Callable[[], P]) -> P:
+        """Raises httpx.ConnectError, with a cause that is safe to show."""
+        try:
+            async with asyncio.timeout(CONNECT_SECONDS):
+                return await self._connect(protocol)
+        except (TimeoutError, ProxyTimeoutError):
+            cause = f"no connection within {CONNECT_SECONDS} s"
+        except ProxyConnectionError:
+            cause = "the proxy in HTTPS_PROXY cannot be reached"
+        except ProxyError as error:
+            cause = f"the proxy in HTTPS_PROXY refused the tunnel ({error.error_code or 'no status'})"
+        except ssl.SSLCertVerificationError as error:
+            cause = f"its TLS certificate was not accepted ({error.verify_message})"
+        except ssl.SSLError:
+            cause = "the TLS handshake failed; does it speak plain HTTP?"
+        except socket.gaierror:
+            cause = "its host name does not resolve"
+        except OSError as error:
+            cause = os.strerror(error.errno).lower() if error.errno else "the connection failed"
+        raise httpx.ConnectError(cause)
+
+    async def _connect(self, protocol: Callable[[], P]) -> P:
+        options: dict[str, object] = {"host": self._host, "port": self._port}
+        if self._proxy:
+            options = {"sock": await Proxy.from_url(self._proxy, rdns=True).connect(self._host, self._port)}
+        elif _ip_address(self._host) is None:
+            options["happy_eyeballs_delay"] = _NEXT_ADDRESS_SECONDS
+        if self._tls:
+            options |= {
+                "ssl": self._tls,
+                "server_hostname": self._host,
+                "ssl_incoming_bio_size": _TLS_BUFFER_BYTES,
+                "ssl_outgoing_bio_size": _TLS_BUFFER_BYTES,
+            }
+        loop = asyncio.get_running_loop()
+        transport, connected = await aiofastnet.create_connection(loop, protocol, **options)  # type: ignore[arg-type]
+        if not transport.is_closing():
+            _tune(transport.get_extra_info("socket"))
+        return connected
+
+
+def _tune(sock: socket.socket) -> None:
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _RECEIVE_BUFFER_BYTES)
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for name, value in _KEEPALIVE.items():
+        if hasattr(socket, name):
+            sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+
+
+@cache
+def _tls_context(ca_file: Path | None) -> ssl.SSLContext:
+    try:
+        context = ssl.create_default_context(cafile=ca_file) if ca_file else httpx.create_ssl_context()
+    except OSError as error:
+        raise BadSettings(f"SSL_CERT_FILE: cannot load the certificates: {error.strerror}") from None
+    context.set_alpn_protocols(["http/1.1"])
+    return context
+
+
+def _ip_address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    try:
+        return ipaddress.ip_address(host)
+    except ValueError:
+        return None
+
+
+def proxy_for(url: httpx.URL) -> str | None:
+    """The proxy that HTTPS_PROXY and NO_PROXY choose for an upstream."""
+    proxies = urllib.request.getproxies_environment()
+    proxy = proxies.get("https", "").strip()
+    if url.scheme != "https" or not proxy or _goes_direct(url, proxies):
+        return None
+    proxy = (proxy if "://" in proxy else f"http://{proxy}").replace("socks5h://", "socks5://")
+    try:
+        parsed = httpx.URL(proxy)
+    except httpx.InvalidURL:
+        parsed = httpx.URL()
+    if parsed.scheme not in ("http", "socks4", "socks5") or not parsed.host:
+        raise BadSettings("HTTPS_PROXY: expected http://HOST:PORT or socks5://HOST:PORT")
+    # python-socks wants the port spelled out.
+    user = f"{parsed.userinfo.decode()}@" if parsed.userinfo else ""
+    port = "" if parsed.port else ":80" if parsed.scheme == "http" else ":1080"
+    return f"{parsed.scheme}://{user}{parsed.netloc.decode()}{port}"
+
+
+def _goes_direct(url: httpx.URL, proxies: dict[str, str]) -> bool:
+    address = _ip_address(url.host)
+    if f".{url.host}".endswith(".localhost") or (address and address.is_loopback):
+        return True
+    for entry in proxies.get("no", "").split(","):
+        try:
+            if address and address in ipaddress.ip_network(entry.strip(), strict=False):
+                return True
+        except ValueError:
+            continue  # A name, which urllib matches below.
+    proxies = proxies | {"no": proxies.get("no", "").replace("*.", ".")}
+    return bool(urllib.request.proxy_bypass_environment(f"{url.host}:{url.port or 443}", proxies))  # type: ignore[attr-defined]

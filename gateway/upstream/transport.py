@@ -1,0 +1,76 @@
+"""The httpx transport for one upstream, with a keep-alive pool that costs O(1) a request."""
+
+from collections.abc import AsyncIterable
+from pathlib import Path
+from time import monotonic
+from typing import cast
+
+import httpx
+
+from gateway.alarm import Alarm
+from gateway.headers import serialize
+from gateway.upstream.connection import Connection
+from gateway.upstream.dialing import Dialer
+
+# Node, uvicorn and llama.cpp close an idle connection after 5 s. A request that crosses that close
+# cannot be told from one that reached the model, so it could not be sent again.
+IDLE_SECONDS = 4
+
+
+class Transport(httpx.AsyncBaseTransport):
+    """Sends each request once, to the origin of `url`. A response's stream is a PushBody.
+
+    Request extensions: `target`, the bytes of the request line as in httpcore; and `sent`, called
+    once the request's body is no longer needed.
+    """
+
+    def __init__(self, url: httpx.URL, ca_file: Path | None = None) -> None:
+        self._dialer = Dialer(url, ca_file)
+        self._idle: dict[Connection, float] = {}  # When each expires, oldest first.
+        self._alarm = Alarm(self._expire)
+
+    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
+        connection = self._take_idle() or await self._dialer.connect(lambda: Connection(self))
+        target = request.extensions.get("target") or request.url.raw_path
+        try:
+            status, headers, body = await connection.send(
+                serialize(b"%b %b HTTP/1.1" % (request.method.encode(), target), request.headers.raw),
+                b"".join([part async for part in cast(AsyncIterable[bytes], request.stream)]),
+                head_only=request.method == "HEAD",
+                sent=request.extensions.get("sent", _nothing),
+            )
+        except BaseException:
+            connection.close()
+            raise
+        return httpx.Response(status, headers=headers, stream=body)
+
+    async def aclose(self) -> None:
+        self._alarm.close()
+        for connection in list(self._idle):
+            connection.close()
+
+    def keep(self, connection: Connection) -> None:
+        expires = self._idle[connection] = monotonic() + IDLE_SECONDS
+        self._alarm.ring_by(expires)
+
+    def forget(self, connection: Connection) -> None:
+        self._idle.pop(connection, None)
+
+    def _take_idle(self) -> Connection | None:
+        while self._idle:
+            connection, _ = self._idle.popitem()  # The newest, so that the others can expire.
+            if not connection.transport.is_closing():
+                return connection
+        return None
+
+    def _expire(self, now: float) -> None:
+        for connection, expires in list(self._idle.items()):
+            if expires > now:
+                # In batches, since each round copies the pool.
+                self._alarm.ring_by(max(expires, now + 0.25))
+                return
+            connection.close()
+
+
+def _nothing() -> None:
+    pass

@@ -1,0 +1,124 @@
+import itertools
+import logging
+import os
+import ssl
+from contextlib import AsyncExitStack
+
+import hypothesis
+import pytest
+import trustme
+
+from gateway.demo.api import serve_fake_api
+from gateway.server import running
+from gateway.settings import load_settings
+from gateway.telemetry.log import Log
+from tests.harness.gateway import Running, start_process
+from tests.harness.wire import Upstream
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=300, database=None)
+hypothesis.settings.load_profile("seeded")
+
+_numbers = itertools.count()
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio", {"use_uvloop": True}
+
+
+@pytest.fixture(autouse=True)
+def _own_environment(monkeypatch):
+    for name in list(os.environ):
+        if name.startswith("GATEWAY_") or name.lower().endswith("_proxy"):
+            monkeypatch.delenv(name)
+
+
+@pytest.fixture(autouse=True)
+def _nothing_raises_unseen(caplog):
+    yield
+    errors = [record for record in caplog.get_records("call") if record.levelno >= logging.ERROR]
+    assert not errors, caplog.text
+
+
+@pytest.fixture
+def quick_cut(monkeypatch):
+    """Most tests of a failure do not care about the wait before the cut."""
+    monkeypatch.setattr("gateway.relay.reader.HANG_UP_SECONDS", 0.1)
+
+
+@pytest.fixture
+async def stack():
+    async with AsyncExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def new_upstream(stack):
+    async def start(tls=None):
+        upstream = await Upstream().start(tls)
+        stack.callback(upstream.close)
+        return upstream
+
+    return start
+
+
+@pytest.fixture
+async def upstream(new_upstream):
+    return await new_upstream()
+
+
+@pytest.fixture
+async def fake_api(stack):
+    return await stack.enter_async_context(serve_fake_api())
+
+
+@pytest.fixture
+def certificate(tmp_path):
+    """A CA's file, and a server context that it signed for 127.0.0.1 and model.test."""
+    authority, context = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    authority.issue_cert("127.0.0.1", "model.test").configure_cert(context)
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    return str(tmp_path / "ca.pem"), context
+
+
+@pytest.fixture
+def serve(stack, upstream, tmp_path):
+    """Start a gateway in this process. By default its one route leads to `upstream`."""
+
+    async def start(to=None, *, route=None, **settings):
+        settings.setdefault("routes", [{"upstreams": [{"url": to or upstream.url}], **(route or {})}])
+        ports = {"listen": "127.0.0.1:0", "admin_listen": "127.0.0.1:0"}
+        log_file = tmp_path / f"log-{next(_numbers)}"
+        log = Log(stack.enter_context(log_file.open("w")).fileno())
+        stack.callback(log.close)
+        server = await stack.enter_async_context(running(load_settings(None, ports | settings), log))
+        gateway = Running(server.public.url, server.admin.url, log_file)
+        gateway.server = server
+        stack.callback(gateway.hang_up)
+        return gateway
+
+    return start
+
+
+@pytest.fixture
+async def gateway(serve):
+    return await serve()
+
+
+@pytest.fixture
+def launch(stack, tmp_path):
+    """Start the real command."""
+
+    async def start(*arguments, **options):
+        gateway = await start_process(arguments, tmp_path / f"log-{next(_numbers)}", **options)
+
+        async def stop():
+            gateway.hang_up()
+            if gateway.process.returncode is None:
+                gateway.process.kill()
+            await gateway.process.wait()
+
+        stack.push_async_callback(stop)
+        return gateway
+
+    return start

@@ -1,0 +1,89 @@
+"""Programs that some tests need: nginx, Node, a browser."""
+
+import asyncio
+import json
+import os
+import shutil
+import socket
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+import pytest
+
+from tests.harness import until
+
+ROOT = Path(__file__).parents[2]
+JS = ROOT / "tests" / "js"
+
+
+def lacking(reason):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def program(*names):
+    path = os.environ["PATH"] + os.pathsep + "/usr/sbin"
+    return next(filter(None, (shutil.which(name, path=path) for name in names)), None) or lacking(
+        f"{names[0]} is not installed"
+    )
+
+
+async def run(*command, **options):
+    pipes = {"stdout": asyncio.subprocess.PIPE, "stderr": asyncio.subprocess.PIPE}
+    process = await asyncio.create_subprocess_exec(*map(str, command), **pipes, **options)
+    try:
+        output, errors = await process.communicate()
+    finally:
+        if process.returncode is None:
+            process.kill()
+    return process.returncode, output.decode(), errors.decode()
+
+
+async def node(script, *arguments):
+    executable = program("node")
+    if not (JS / "node_modules").exists():
+        lacking("the JS packages are not installed: run make test")
+    code, output, errors = await run(executable, script, *arguments, cwd=JS)
+    assert code == 0, errors
+    return json.loads(output)
+
+
+def browser():
+    return program("chromium", "chromium-browser", "google-chrome")
+
+
+async def in_browser(url, function):
+    return await node("browser.js", browser(), url, function)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as sock:
+        return sock.getsockname()[1]
+
+
+def accepts(port):
+    with socket.socket() as sock:
+        return sock.connect_ex(("127.0.0.1", port)) == 0
+
+
+@asynccontextmanager
+async def nginx(folder, http_block):
+    """Run nginx with `http_block`, in which PORT stands for the port that is yielded."""
+    port = free_port()
+    folder = folder / f"nginx-{port}"
+    folder.mkdir()
+    temporary = "".join(f"{kind}_temp_path {kind};" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi"))
+    (folder / "nginx.conf").write_text(
+        "daemon off; master_process off; pid nginx.pid; error_log error.log; events {}\n"
+        f"http {{ access_log off; {temporary}\n{http_block.replace('PORT', f'127.0.0.1:{port}')} }}"
+    )
+    process = await asyncio.create_subprocess_exec(program("nginx"), "-p", folder, "-c", "nginx.conf", "-e", "stderr")
+    try:
+        await until(lambda: accepts(port))
+        yield port
+    finally:
+        process.kill()
+        await process.wait()
+
+
+def plain_proxy(url, directives=""):
+    return f"server {{ listen PORT; location / {{ proxy_pass {url}; {directives} }} }}"

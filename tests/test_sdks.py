@@ -1,0 +1,121 @@
+"""Stock SDKs get the same answer through heartbeats, and raise on half an answer."""
+
+import anthropic
+import ollama
+import openai
+import pytest
+from google import genai
+
+from gateway.demo.script import ANSWER, TOKENS
+from tests.harness.programs import node
+
+MESSAGES = [{"role": "user", "content": "Hello"}]
+THROUGH_SILENCES = "think=0.25 pause=0.25 split pace=0"
+HALF = "".join(TOKENS[: len(TOKENS) // 2])
+CUT = "before the answer was complete"
+
+
+def _openai(url, headers):
+    return openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0, default_headers=headers)
+
+
+async def openai_chat(url, headers):
+    async with _openai(url, headers) as client:
+        async for chunk in await client.chat.completions.create(model="m", messages=MESSAGES, stream=True):
+            yield chunk.choices[0].delta.content or ""
+
+
+async def openai_responses(url, headers):
+    async with _openai(url, headers) as client, client.responses.stream(model="m", input="Hello") as events:
+        async for event in events:
+            if event.type == "response.output_text.delta":
+                yield event.delta
+
+
+async def anthropic_messages(url, headers):
+    client = anthropic.AsyncAnthropic(base_url=url, api_key="unused", max_retries=0, default_headers=headers)
+    async with client, client.messages.stream(model="m", max_tokens=99, messages=MESSAGES) as events:
+        async for text in events.text_stream:
+            yield text
+
+
+async def gemini(url, headers):
+    async with genai.Client(api_key="unused", http_options={"base_url": url, "headers": headers}).aio as client:
+        async for chunk in await client.models.generate_content_stream(model="m", contents="Hello"):
+            yield chunk.text or ""
+
+
+async def ollama_chat(url, headers):
+    async with ollama.AsyncClient(url, headers=headers) as client:
+        async for part in await client.chat("m", MESSAGES, stream=True):
+            yield part.message.content
+
+
+PYTHON = {
+    openai_chat: openai.APIError,
+    openai_responses: openai.APIError,
+    anthropic_messages: anthropic.APIError,
+    gemini: genai.errors.APIError,
+    ollama_chat: ollama.ResponseError,
+}
+JS = ["openai-chat", "openai-responses", "anthropic", "gemini"]
+VERCEL = ["vercel-chat", "vercel-responses", "vercel-anthropic", "vercel-ui"]
+
+
+async def ask(client, url, script, **headers):
+    """The text that arrived, and the error that was raised."""
+    if isinstance(client, str):
+        result = await node("sdks.js", client, url, script)
+        return result["text"], result["error"]
+    text = ""
+    try:
+        async for piece in client(url, {"x-demo": script, **headers}):
+            text += piece
+    except PYTHON[client] as error:
+        return text, str(error)
+    return text, None
+
+
+@pytest.fixture
+def beating(serve, fake_api):
+    async def start(client, style="auto"):
+        route = {"dialect": "ollama"} if client is ollama_chat else {"stream_paths": ["/api/ui-chat"]}
+        return await serve(fake_api, stream={"heartbeat": 0.05, "heartbeat_style": style}, route=route)
+
+    return start
+
+
+@pytest.mark.parametrize("client", [*PYTHON, *JS, *VERCEL])
+async def test_the_answer_is_the_same_through_heartbeats(beating, fake_api, client):
+    gateway = await beating(client)
+    assert await ask(client, gateway.url, THROUGH_SILENCES) == await ask(client, fake_api, "pace=0") == (ANSWER, None)
+    assert await gateway.metric("gateway_heartbeats_total") >= 2
+    assert await gateway.outcomes() == {"completed": 1}
+
+
+@pytest.mark.parametrize("client", [openai_responses, anthropic_messages, "openai-responses", "vercel-responses"])
+async def test_real_events_as_heartbeats_do_no_harm(beating, client):
+    assert await ask(client, (await beating(client, "event")).url, THROUGH_SILENCES) == (ANSWER, None)
+
+
+@pytest.mark.parametrize("client", [*PYTHON, *JS, *VERCEL])
+async def test_half_an_answer_raises(beating, client):
+    text, error = await ask(client, (await beating(client)).url, "stop pace=0")
+    assert text == HALF
+    # Vercel's textStream skips error parts, and raises only at the cut that follows.
+    assert error if client in VERCEL[:3] else CUT in error
+
+
+@pytest.mark.parametrize("client", PYTHON)
+async def test_a_refusal_after_the_first_heartbeat_raises_with_the_upstreams_message(beating, client):
+    text, error = await ask(client, (await beating(client)).url, "think=0.2 status=429")
+    assert text == ""
+    assert "The fake model refuses" in error
+
+
+async def test_fetch_event_source_causes_no_second_generation(serve, fake_api):
+    gateway = await serve(fake_api)
+    events = await node("fetch-event-source.js", gateway.url, "die=2 pace=0")
+    assert [event["event"] for event in events] == ["", "", "", "error"]
+    assert await gateway.metric("gateway_requests_total") == 2
+    assert await gateway.metric("gateway_streams_total") == 1
