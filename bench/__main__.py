@@ -46,6 +46,11 @@ CASES = {
         tls=True,
         targets=[("gateway", "CPU µs/event", "nginx", 2), ("gateway", "CPU µs/event", "plain", 1 / 4)],
     ),
+    "events-light": Case(
+        "100 streams x 40 events/s, TLS upstream: a pace that the plain relay can keep",
+        partial(workloads.paced, streams=100, rate=40),
+        tls=True,
+    ),
     "requests": Case(
         "Short streamed requests (10 events), 16 kept-alive connections",
         partial(workloads.requests, connections=16, query="events=10"),

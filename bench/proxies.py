@@ -66,6 +66,8 @@ class Proxy:
 
     def cpu_seconds(self):
         """User and system time of all its threads, to the nanosecond."""
+        if self._pid is None:
+            return 0
         threads = Path(f"/proc/{self._pid}/task").glob("*/schedstat")
         return sum(int(thread.read_text().split()[0]) for thread in threads) / 1e9
 

@@ -27,7 +27,8 @@ Flags = dict[str, Any]
 def check(file: Path | None, flags: Flags) -> None:
     settings = load_settings(file, flags)
     Router(settings.routes)  # Loads the certificates and reads HTTPS_PROXY.
-    print(f"{file or 'The settings'}: OK", *banner.routes(settings), sep="\n")
+    lines = [f"{file or 'The settings'}: OK", *banner.routes(settings), ""]
+    sys.stdout.buffer.write("\n".join(lines).encode(errors="replace"))
 
 
 def serve(file: Path | None, flags: Flags) -> None:

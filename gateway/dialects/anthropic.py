@@ -2,7 +2,7 @@
 
 import re
 
-from gateway.dialects.base import Dialect, Payload
+from gateway.dialects.base import Dialect, Marks, Payload
 from gateway.failures import Error
 from gateway.jsontext import as_object, as_text
 
@@ -21,7 +21,7 @@ class Anthropic(Dialect):
     provider = "anthropic"
     stream_path = re.compile(rb"/v1/messages/?$|/publishers/anthropic/.*:(?:streamR|r)awPredict$")
     request_header = b"anthropic-version"
-    marks = re.compile(rb"message_(?:delta|stop)|error")
+    marks = Marks(b"message_", b"rror")
     # Unlike OpenAI's, Anthropic's `input_tokens` leaves cached tokens out.
     input_fields = ("input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens")
     output_fields = ("output_tokens",)

@@ -28,6 +28,22 @@ class HeartbeatStyle(StrEnum):
     EVENT = "event"
 
 
+class Marks:
+    """Patterns, each searched for by itself.
+
+    `re` finds one that starts with a literal ten times as fast as it finds an alternation.
+    """
+
+    def __init__(self, *patterns: bytes) -> None:
+        self._searches = [re.compile(pattern).search for pattern in patterns]
+
+    def found_in(self, block: bytes) -> bool:
+        for search in self._searches:  # noqa: SIM110  A generator would double the cost.
+            if search(block):
+                return True
+        return False
+
+
 class Dialect:
     name: ClassVar[str]
     provider: ClassVar[str]
@@ -51,7 +67,7 @@ class Dialect:
     free_form: ClassVar[bool] = False
     """Nothing is known about its events, so any line may matter and comments are signs of life."""
 
-    marks: ClassVar[re.Pattern[bytes]]
+    marks: ClassVar[Marks]
     """Found in every event that matters after the first token. No other event is parsed."""
     input_fields: ClassVar[tuple[str, ...]] = ()
     output_fields: ClassVar[tuple[str, ...]] = ()
@@ -128,7 +144,7 @@ class Dialect:
 
     def _on_token(self) -> None:
         self.has_token = True
-        self.worth_reading = self.marks.search
+        self.worth_reading = self.marks.found_in
 
     def _on_usage(self, usage: object) -> None:
         if isinstance(usage, dict):

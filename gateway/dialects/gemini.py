@@ -2,7 +2,7 @@
 
 import re
 
-from gateway.dialects.base import Dialect, HeartbeatStyle, Payload
+from gateway.dialects.base import Dialect, HeartbeatStyle, Marks, Payload
 from gateway.failures import Error
 from gateway.jsontext import as_object, as_objects, dumps
 from gateway.sse.events import closes_event
@@ -27,7 +27,7 @@ class Gemini(Dialect):
     request_header = b"x-goog-api-key"
     takes_ids = False
     # Every event restates the usage, and each holds many tokens, so all are read.
-    marks = re.compile(rb"data|error")
+    marks = Marks(b"")
     input_fields = ("promptTokenCount", "toolUsePromptTokenCount")
     output_fields = ("candidatesTokenCount", "thoughtsTokenCount")
 

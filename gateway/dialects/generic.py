@@ -2,7 +2,7 @@
 
 import re
 
-from gateway.dialects.base import Dialect
+from gateway.dialects.base import Dialect, Marks
 from gateway.dialects.ollama import JsonLines
 from gateway.sse.events import BOM, read_event
 
@@ -16,7 +16,7 @@ class Generic(Dialect):
         if not self.has_token and self._holds_data(event):
             self.has_token = True
             # The cheapest test that every spelling of the line passes; `read` then makes sure.
-            self.worth_reading = re.compile(re.escape(_field(self.done)[1])).search if self.done else _never
+            self.worth_reading = Marks(*[re.escape(_field(self.done)[1])] if self.done else []).found_in
         if self.done and _field(self.done) in map(_field, event.removeprefix(BOM).splitlines()):
             self.complete = True
 
@@ -44,7 +44,3 @@ def _field(line: bytes) -> tuple[bytes, bytes]:
     """`event: done` and `event:done` are the same line to a client."""
     name, _, value = line.partition(b":")
     return name, value.strip()
-
-
-def _never(block: bytes) -> bool:
-    return False

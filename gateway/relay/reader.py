@@ -86,7 +86,7 @@ class Reader:
         if self._just_beat and not (data := self._after_heartbeat(data)):
             return
         # After an id, the OpenAI SDK takes the blank line of a comment block for an event.
-        if self._watches_ids and b"id:" in data and carries_id(data):
+        if self._watches_ids and carries_id(data):
             self._watches_ids, self._style = False, HeartbeatStyle.LINE
         self._ending = data[-3:]
         self._last_write = monotonic()

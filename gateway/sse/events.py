@@ -6,12 +6,22 @@ BOM = b"\xef\xbb\xbf"
 CR, LF = 13, 10
 
 _DATA_LINE = re.compile(rb"^(?:\xef\xbb\xbf)?data(?::|$)", re.MULTILINE)
-_ID_LINE = re.compile(rb"(?:^|[\r\n])(?:\xef\xbb\xbf)?id:")
+_ID_LINE = re.compile(rb"id:(?<![^\r\n\xbf]id:)")  # Literal first, which `re` finds fastest.
 _BEGINNINGS = (b"data:", b"event:", b"id:", b"retry:", b":")
+
+
+def _is_one_event(block: bytes) -> bool:
+    """At most two lines and a blank one. A search for one byte crosses megabytes in no time."""
+    if CR in block or not block.endswith(b"\n\n"):
+        return False
+    first, last = block.find(LF), block.rfind(LF, 0, -2)
+    return first > 0 and (last < 0 or first == last < len(block) - 3)
 
 
 def count_events(block: bytes) -> int:
     """How many of these whole events carry data. Comments and stray blank lines are not events."""
+    if _is_one_event(block) and block.startswith(b"data:", block.rfind(LF, 0, -2) + 1):
+        return 1
     if CR in block:
         block = block.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
     blank_lines = block.count(b"\n\n")
@@ -22,6 +32,8 @@ def count_events(block: bytes) -> int:
 
 def split_events(block: bytes) -> list[bytes]:
     """Cut after each blank line that closes something. The pieces add up to the block."""
+    if _is_one_event(block):
+        return [block]
     if CR not in block and b"\n\n\n" not in block and not block.startswith(b"\n"):
         *whole, rest = block.split(b"\n\n")
         pieces = [event + b"\n\n" for event in whole]
@@ -52,8 +64,7 @@ def closes_event(ending: bytes) -> bool:
     return ending in (b"", b"\n", b"\r", b"\r\n") or ending.endswith((b"\n\n", b"\r\r", b"\n\r", b"\n\r\n", b"\r\r\n"))
 
 
-def carries_id(block: bytes) -> bool:
-    return _ID_LINE.search(block) is not None
+carries_id = _ID_LINE.search
 
 
 def with_id(event: bytes, event_id: bytes) -> bytes:

@@ -16,6 +16,8 @@ from gateway.upstream.body import PushBody
 _MAX_OVERHEAD_BYTES = 256 * 1024
 # Below this, copying the body behind the head is cheaper than a second write.
 _ONE_WRITE_BYTES = 32 * 1024
+# One for all connections: the parser copies what it needs before the next read.
+_READ_BUFFER = memoryview(bytearray(256 * 1024))
 
 
 class Answer(NamedTuple):
@@ -34,7 +36,7 @@ class _Unexpected(Exception):
     """The upstream sent something that no request asked for."""
 
 
-class Connection(asyncio.Protocol):
+class Connection(asyncio.BufferedProtocol):
     transport: asyncio.Transport
 
     def __init__(self, pool: Pool) -> None:
@@ -89,9 +91,12 @@ class Connection(asyncio.Protocol):
         if sent:
             sent()
 
-    def data_received(self, data: bytes) -> None:
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return _READ_BUFFER
+
+    def buffer_updated(self, nbytes: int) -> None:
         try:
-            self._parser.feed_data(data)
+            self._parser.feed_data(_READ_BUFFER[:nbytes])
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             self._reusable = False
             if not self._complete:
@@ -105,7 +110,7 @@ class Connection(asyncio.Protocol):
             if self._body:
                 self._body.feed(data)
         else:
-            self._overhead += len(data)
+            self._overhead += nbytes
             if self._overhead > _MAX_OVERHEAD_BYTES:
                 self._fail(httpx.RemoteProtocolError("its headers are too large"))
         if self._complete:
@@ -124,7 +129,7 @@ class Connection(asyncio.Protocol):
         """An upstream may refuse a request half way and hang up, so that our write fails first."""
         if self.transport.get_extra_info("sslcontext") is None:
             with suppress(OSError):
-                self.data_received(os.read(self.transport.get_extra_info("socket").fileno(), 65536))
+                self.buffer_updated(os.readv(self.transport.get_extra_info("socket").fileno(), [_READ_BUFFER]))
 
     # Called by the parser
 

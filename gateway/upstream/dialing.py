@@ -18,7 +18,7 @@ from python_socks.async_.asyncio import Proxy
 
 from gateway.settings import BadSettings
 
-P = TypeVar("P", bound=asyncio.Protocol)
+P = TypeVar("P", bound=asyncio.BaseProtocol)
 
 CONNECT_SECONDS = 10
 # RFC 8305's pause before the next address is tried as well.
