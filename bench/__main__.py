@@ -51,6 +51,13 @@ CASES = {
         partial(workloads.paced, streams=100, rate=40),
         tls=True,
     ),
+    "resume": Case(
+        "400 streams x 40 events/s, TLS upstream, by resume mode (gateway: on-request, and not asked)",
+        partial(workloads.paced, streams=400, rate=40),
+        ("resume", "resume-off", "gateway"),
+        tls=True,
+        targets=[("resume", "CPU µs/event", "resume-off", 1.5)],
+    ),
     "requests": Case(
         "Short streamed requests (10 events), 16 kept-alive connections",
         partial(workloads.requests, connections=16, query="events=10"),

@@ -57,7 +57,13 @@ def plain(folder, port, upstream):
     return [sys.executable, "-m", "bench.plain_relay", str(port), upstream, folder / "ca.pem"]
 
 
-PROXIES = {"gateway": gateway_with(), "nginx": nginx, "plain": plain}
+PROXIES = {
+    "gateway": gateway_with(),
+    "resume": gateway_with('resume.mode = "always"'),
+    "resume-off": gateway_with('resume.mode = "off"'),
+    "nginx": nginx,
+    "plain": plain,
+}
 
 
 class Proxy:

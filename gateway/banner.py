@@ -5,7 +5,7 @@ import shlex
 
 import httpx
 
-from gateway.relay.proxy import streams_the_file_limit_allows
+from gateway.proxy import streams_the_file_limit_allows
 from gateway.server import Server
 from gateway.settings import RouteSettings, Settings
 
@@ -25,7 +25,13 @@ def for_serve(server: Server) -> str:
 
 def for_demo(server: Server) -> str:
     hint = "Add -H 'X-Demo: think=20' for a long silence; split, flood and die work the same way."
-    return _page(server, _post(f"{server.public.url}/v1/chat/completions", _chat("demo")), "", hint)
+    return _page(
+        server,
+        _post(f"{server.public.url}/v1/chat/completions", _chat("demo")),
+        "",
+        hint,
+        f"Or open {server.public.url}/ in a browser.",
+    )
 
 
 def _page(server: Server, *advice: str) -> str:

@@ -39,7 +39,9 @@ def serve(file: Path | None, flags: Flags) -> None:
 def demo(flags: Flags) -> None:
     async def serve_demo(log: Log) -> None:
         async with serve_fake_api() as url:
-            settings = load_settings(None, flags | {"routes": [{"name": "demo", "upstreams": [{"url": url}]}]})
+            routes = [{"name": "demo", "upstreams": [{"url": url}]}]
+            # Beats that come quickly enough to watch.
+            settings = load_settings(None, flags | {"routes": routes}, defaults={"stream": {"heartbeat": 2}})
             await _serve(settings, log, banner.for_demo)
 
     _run(serve_demo)

@@ -12,6 +12,8 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
+__all__ = ["CorruptData", "Decoder", "decoder_for", "is_identity", "zstd"]
+
 _PIECE_BYTES = 128 * 1024
 # RFC 9659 allows HTTP's zstd a window of 8 MiB.
 _ZSTD_WINDOW_LOG = 23

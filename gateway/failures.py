@@ -16,6 +16,8 @@ class Outcome(StrEnum):
     UPSTREAM_TIMEOUT = "upstream_timeout"
     EVENT_TOO_LARGE = "event_too_large"
     SHUTDOWN = "shutdown"
+    CANCELLED = "cancelled"
+    ABANDONED = "abandoned"
 
 
 @dataclass(frozen=True, slots=True)

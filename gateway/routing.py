@@ -24,6 +24,7 @@ class Route:
         self.name = settings.name
         self.prefix = settings.prefix.encode()
         self.stream = settings.stream
+        self.resume = settings.resume
         self.dialect = DIALECTS.get(settings.dialect)
         self.done = settings.done.encode() if settings.done else None
         self.models = _any_of(settings.models)

@@ -27,7 +27,7 @@ class Server:
     async def drain(self) -> None:
         """Return once every answer has finished, or has been told that it cannot."""
         settings, proxy = self.settings, self.gateway.proxy
-        self.gateway.ready = False
+        self.gateway.endpoints.ready = False
         if proxy.streams or settings.drain_delay:
             logger.info(
                 "Draining %d open streams for up to %g s. Signal again to stop now.",
@@ -54,14 +54,13 @@ async def _wait_while(condition: Callable[[], bool], seconds: float) -> None:
 async def running(settings: Settings, log: Log) -> AsyncIterator[Server]:
     gateway = Gateway(settings, log)
     async with AsyncExitStack() as stack:
-        for route in gateway.router.routes:
-            stack.push_async_callback(route.upstream.transport.aclose)
+        stack.push_async_callback(gateway.close)
         public = Listener(settings.listen, "listen")
         stack.push_async_callback(public.close)
         admin = Listener(settings.admin_listen, "admin_listen")
         stack.push_async_callback(admin.close)
         stack.callback(gateway.proxy.stop_all)
         stack.callback(asyncio.create_task(gateway.recorder.watch_loop_lag()).cancel)
-        await admin.start(gateway.admin)
+        await admin.start(gateway.endpoints.admin)
         await public.start(gateway, on_refusal=lambda status: gateway.recorder.count_request("", status))
         yield Server(settings, gateway, public, admin)

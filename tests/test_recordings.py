@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.harness import until
+from tests.harness.events import events_in
 from tests.harness.programs import lacking
 
 CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
@@ -57,6 +59,22 @@ async def test_passes_byte_for_byte_at_random_splits(gateway, upstream, quick_cu
         assert (line["input_tokens"], line["output_tokens"]) == (input_tokens, output_tokens)
         assert line["events"] == body.count(b"\ndata:") + body.startswith(b"data:")
         assert line["ttft_seconds"] is not None
+
+
+@pytest.mark.parametrize("name", RECORDINGS)
+async def test_replays_the_same_events_from_a_compressed_log(gateway, upstream, quick_cut, name):
+    body = recording(name)
+    caller = await gateway.call(RECORDINGS[name][0], headers={"gateway-resume": "on"})
+    (await upstream.next()).start().send(body).end()
+    live = events_in(await caller.read_all())
+    assert [event[:2] for event in live] == [event[:2] for event in events_in(body)]
+
+    store = gateway.server.gateway._store
+    await until(lambda: store._compressor is None)
+    if name == "deepseek-chat-reasoning":
+        assert await gateway.metric("gateway_replay_bytes") <= len(body) / 10
+    replay = await gateway.get(f"{caller.header('gateway-stream-url')}?after=1")
+    assert events_in(await replay.read_all()) == live[1:]
 
 
 @pytest.mark.parametrize("name", [name for name, facts in RECORDINGS.items() if facts[1] == "completed"])

@@ -7,6 +7,7 @@ import pytest
 from google import genai
 
 from gateway.demo.script import ANSWER, TOKENS
+from tests.harness.cutter import cutter
 from tests.harness.programs import node
 
 MESSAGES = [{"role": "user", "content": "Hello"}]
@@ -65,7 +66,7 @@ VERCEL = ["vercel-chat", "vercel-responses", "vercel-anthropic", "vercel-ui"]
 async def ask(client, url, script, **headers):
     """The text that arrived, and the error that was raised."""
     if isinstance(client, str):
-        result = await node("sdks.js", client, url, script)
+        result = await node("sdks.js", client, url, script, *headers)
         return result["text"], result["error"]
     text = ""
     try:
@@ -119,3 +120,25 @@ async def test_fetch_event_source_causes_no_second_generation(serve, fake_api):
     assert [event["event"] for event in events] == ["", "", "", "error"]
     assert await gateway.metric("gateway_requests_total") == 2
     assert await gateway.metric("gateway_streams_total") == 1
+
+
+RESUME = {"gateway-resume": "on"}
+
+
+@pytest.mark.parametrize("client", PYTHON)
+async def test_python_sdks_read_a_resumable_stream_unharmed(beating, client):
+    gateway = await beating(client)
+    assert await ask(client, gateway.url, THROUGH_SILENCES, **RESUME) == (ANSWER, None)
+    assert await gateway.metric("gateway_replay_bytes") > 0
+    text, error = await ask(client, gateway.url, "pause=0.2 stop=40 pace=0", **RESUME)
+    assert (text, CUT in error) == ("".join(TOKENS[:40]), True)
+
+
+@pytest.mark.parametrize("client", [*JS[:3], *VERCEL])
+async def test_js_sdks_survive_cuts_with_resumable_fetch(beating, client):
+    gateway = await beating(client)
+    async with cutter(gateway.port) as line:
+        assert await ask(client, line.url, "think=0.1 pace=0.002", **RESUME) == (ANSWER, None)
+        assert line.cuts >= 2
+        assert (await ask(client, line.url, "stop pace=0.002", **RESUME))[1]
+    assert await gateway.metric("gateway_streams_total") == 2

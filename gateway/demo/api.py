@@ -4,10 +4,11 @@ import asyncio
 import re
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from importlib.resources import files
 
 from starlette.applications import Starlette
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import JSONResponse
+from starlette.responses import HTMLResponse, JSONResponse
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
@@ -127,13 +128,17 @@ async def _list_models(request: Request) -> JSONResponse:
     return JSONResponse({"object": "list", "data": [model]})
 
 
+async def _page(request: Request) -> HTMLResponse:
+    return HTMLResponse(files("gateway").joinpath("demo/page.html").read_bytes())
+
+
 @asynccontextmanager
 async def serve_fake_api() -> AsyncIterator[str]:
     """Serve on a free loopback port, and yield the URL."""
     routes = [Route(path, _Model(wording), methods=["GET", "POST"]) for path, wording in PATHS.items()]
     listener = Listener(Address("127.0.0.1", 0), "listen")
     try:
-        await listener.start(Starlette(routes=[*routes, Route("/v1/models", _list_models)]))
+        await listener.start(Starlette(routes=[*routes, Route("/v1/models", _list_models), Route("/", _page)]))
         yield listener.url
     finally:
         await listener.close()

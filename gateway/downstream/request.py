@@ -6,7 +6,9 @@ import re
 from collections.abc import Sequence
 from functools import lru_cache
 from time import monotonic
+from urllib.parse import unquote_to_bytes
 
+from starlette.requests import cookie_parser
 from starlette.types import Scope
 
 from gateway.downstream.response import Response
@@ -53,7 +55,9 @@ class Request:
         "by_name",
         "headers",
         "id",
+        "is_for_gateway",
         "method",
+        "owner",
         "path",
         "peer",
         "query",
@@ -72,6 +76,10 @@ class Request:
         self.headers: Headers = scope["headers"]
         self.by_name: dict[bytes, bytes] = dict(self.headers)
 
+        self.is_for_gateway = False
+        self.owner = b""
+        """Whose resumable streams it may read."""
+
         given_id = self.header(b"x-request-id")
         self.id = given_id.decode() if _is_safe_id(given_id) else f"{random.getrandbits(64):016x}"
 
@@ -86,6 +94,31 @@ class Request:
 
     def header(self, name: bytes) -> bytes:
         return self.by_name.get(name, b"")
+
+    def take_header(self, name: bytes) -> bytes | None:
+        """Remove a header, so that it is not forwarded."""
+        value = self.by_name.pop(name, None)
+        if value is not None:
+            self.headers = [header for header in self.headers if header[0] != name]
+        return value
+
+    def parameter(self, name: bytes) -> bytes | None:
+        if name not in self.query:
+            return None
+        pairs = (item.partition(b"=") for item in self.query.split(b"&"))
+        return next((unquote_to_bytes(value) for key, _, value in pairs if key == name), None)
+
+    def take_parameter(self, name: bytes) -> bytes | None:
+        """Remove a query parameter, and leave the others byte for byte."""
+        value = self.parameter(name)
+        if value is not None:
+            self.query = b"&".join(item for item in self.query.split(b"&") if item.partition(b"=")[0] != name)
+            self.question_mark = b"?" if self.query else b""
+        return value
+
+    def cookie(self, name: str) -> bytes:
+        jar = b"; ".join(value for key, value in self.headers if key == b"cookie")
+        return cookie_parser(jar.decode("latin-1")).get(name, "").encode("latin-1", "replace")
 
     @property
     def declares_body(self) -> bool:

@@ -199,7 +199,9 @@ class Attempt:
     def _release_lines(self) -> None:
         if self._framer and self._framer.holds_new_lines:
             dialect = self._receiver.dialect
-            block, events = self._framer.release_lines(None if dialect.free_form else dialect.stands_alone)
+            # An id can only follow a whole event.
+            any_line = dialect.free_form and not self._call.resumable
+            block, events = self._framer.release_lines(None if any_line else dialect.stands_alone)
             if block:
                 self._omits_blank_lines = True
                 self._receiver.write(block, events)

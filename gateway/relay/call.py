@@ -14,12 +14,23 @@ PATH_END_BYTES = 256
 
 
 class Call:
-    __slots__ = ("api_path", "body", "expected", "known_to_stream", "proposed", "request", "route", "upstream_path")
+    __slots__ = (
+        "api_path",
+        "body",
+        "expected",
+        "known_to_stream",
+        "proposed",
+        "request",
+        "resumable",
+        "route",
+        "upstream_path",
+    )
 
     def __init__(self, request: Request, route: Route, rest: bytes, body: Body, stream_field: object) -> None:
         self.request = request
         self.route = route
         self.body = body
+        self.resumable = False
         self.upstream_path = route.upstream.path_for(rest)
 
         # Either the caller's path or the upstream's may lack the version segment.

@@ -33,7 +33,9 @@ class Reader:
         "_dialect",
         "_ended",
         "_ending",
+        "_ends_cleanly",
         "_failed_at",
+        "_greeting",
         "_just_beat",
         "_last_write",
         "_progress",
@@ -47,8 +49,19 @@ class Reader:
     )
 
     def __init__(
-        self, request: Request, source: Source, settings: StreamSettings, tally: Tally, *, known_to_stream: bool
+        self,
+        request: Request,
+        source: Source,
+        settings: StreamSettings,
+        tally: Tally,
+        *,
+        known_to_stream: bool,
+        ends_cleanly: bool = False,
+        greeting: bytes = b"",
     ) -> None:
+        """`ends_cleanly` even after an error frame. `greeting` opens a stream that has our ids."""
+        self._ends_cleanly = ends_cleanly
+        self._greeting = greeting
         self._request = request
         self._response = request.response
         self._source = source
@@ -81,6 +94,10 @@ class Reader:
         self._beats = False
         if head.dialect:
             self._begin_beating()
+        if head.dialect and head.resumable:
+            self._watches_ids, self._style = False, HeartbeatStyle.LINE
+            if self._greeting and head.dialect.takes_ids:
+                self._response.write(self._greeting)
 
     def write(self, data: bytes, events: int) -> None:
         if self._just_beat and not (data := self._after_heartbeat(data)):
@@ -111,7 +128,12 @@ class Reader:
             self._response.finish()
             return
         now = monotonic()
-        self._cut_at = now if self._failed_at is None else self._failed_at + HANG_UP_SECONDS
+        if self._dialect is None:
+            self._cut_at = now
+        elif self._ends_cleanly:
+            self._cut_at = now + AFTERWORD_SECONDS
+        else:
+            self._cut_at = (self._failed_at or now) + HANG_UP_SECONDS
         self._afterword = ending.afterword
         self._alarm.ring_by(now + AFTERWORD_SECONDS if ending.afterword else self._cut_at)
 
@@ -198,9 +220,8 @@ class Reader:
         if now < cut_at:
             return cut_at
         if self._check_progress(now):
-            wait = _DELIVERY_CHECK_SECONDS if self._failed_at is None else HANG_UP_SECONDS
-            return now + wait
-        self._response.cut()
+            return now + (HANG_UP_SECONDS if self._dialect and not self._ends_cleanly else _DELIVERY_CHECK_SECONDS)
+        (self._response.finish if self._ends_cleanly else self._response.cut)()
         return math.inf
 
 

@@ -12,6 +12,7 @@ class Head(NamedTuple):
     headers: Headers
     dialect: type[Dialect] | None = None
     """None for a body that is not an event stream."""
+    resumable: bool = False
 
 
 class Ending(NamedTuple):

@@ -37,6 +37,7 @@ class Stream:
         "_last_event",
         "_last_sign",
         "_on_end",
+        "_over",
         "_paused_at",
         "_relays_events",
         "_sink",
@@ -54,7 +55,7 @@ class Stream:
         self._alarm = Alarm(self._on_alarm)
         self._head: Head | None = None
         self._kept = b""
-        self._relays_events = False
+        self._relays_events = self._over = False
         self._last_event = self._last_sign = monotonic()
         self._paused_at: float | None = None
         self._failed_at: float | None = None
@@ -109,8 +110,9 @@ class Stream:
             self._sink.write(data, events)
 
     def end(self, failure: Failure | None, tail: bytes = b"") -> None:
-        if self.tally.outcome:
+        if self._over:
             return
+        self._over = True
         self._attempt.close()
         if self._relays_events:
             self._end_events(failure, tail)
@@ -124,7 +126,7 @@ class Stream:
     # From the Reader
 
     def pause(self) -> None:
-        if self._paused_at is None and not self.tally.outcome:
+        if self._paused_at is None and not self._over:
             self._paused_at = monotonic()
             self._attempt.pause()
 
@@ -135,8 +137,9 @@ class Stream:
             self._attempt.resume()
 
     def leave(self, outcome: Outcome) -> None:
-        if self.tally.outcome:
+        if self._over:
             return
+        self._over = True
         self._attempt.close()
         if self.dialect.failure:
             self._exit(Ending(Outcome.UPSTREAM_ERROR, whole=False), self.dialect.failure.cause)
@@ -164,7 +167,7 @@ class Stream:
             self._sink.start(head)
 
     def _write_plain(self, data: bytes) -> None:
-        if self.tally.outcome:
+        if self._over:
             return
         self._last_sign = monotonic()
         self._kept = (self._kept + data[-_KEPT_BYTES:])[-_KEPT_BYTES:]

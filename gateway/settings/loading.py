@@ -46,12 +46,14 @@ class _Source:
         return next((name for name in os.environ if wanted.startswith(f"{name.upper()}__")), "environment")
 
 
-def load_settings(file: Path | None = None, flags: Mapping[str, Any] | None = None) -> Settings:
+def load_settings(
+    file: Path | None = None, flags: Mapping[str, Any] | None = None, defaults: Mapping[str, Any] | None = None
+) -> Settings:
     """Flags win over `GATEWAY_*` variables, and those over the file."""
     sources = [_Source("command line", flags or {}), _Source(None, _read_environment())]
     if file:
         sources.append(_Source(str(file), _read_file(file)))
-    merged: dict[str, Any] = {}
+    merged = dict(defaults or {})
     for source in reversed(sources):
         merged = _merge(merged, source.values)
     token = config_folder.set(file.parent if file else Path())

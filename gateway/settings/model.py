@@ -57,6 +57,16 @@ class StreamSettings(Section):
     max_event_bytes: Size = 32 * MiB
 
 
+class RouteResumeSettings(Section):
+    mode: Annotated[str, one_of("on-request", "always", "off")] = "on-request"
+    grace: Duration = 60
+    keep: Duration = 300
+
+
+class ResumeSettings(RouteResumeSettings):
+    max_total_bytes: Size = 256 * MiB
+
+
 class CorsSettings(Section):
     origins: Items[Origin] = []
 
@@ -75,6 +85,7 @@ class RouteSettings(Section):
     stream_paths: Items[Text] = []
     done: Text | None = None
     stream: StreamSettings = StreamSettings()
+    resume: RouteResumeSettings = RouteResumeSettings()
     upstreams: list[UpstreamSettings]
 
     @field_validator("prefix")
@@ -124,6 +135,7 @@ class Settings(BaseSettings):
     drain_delay: Duration = 0
     drain_timeout: Duration = 600
     stream: StreamSettings = StreamSettings()
+    resume: ResumeSettings = ResumeSettings()
     cors: CorsSettings = CorsSettings()
     routes: list[RouteSettings] = []
 
@@ -167,4 +179,5 @@ class Settings(BaseSettings):
             raise ValueError("listen and admin_listen must differ")
         for route in self.routes:
             route.stream = self.stream.model_copy(update=route.stream.model_dump(exclude_unset=True))
+            route.resume = self.resume.model_copy(update=route.resume.model_dump(exclude_unset=True))
         return self

@@ -6,8 +6,11 @@ BOM = b"\xef\xbb\xbf"
 CR, LF = 13, 10
 
 _DATA_LINE = re.compile(rb"^(?:\xef\xbb\xbf)?data(?::|$)", re.MULTILINE)
-_ID_LINE = re.compile(rb"id:(?<![^\r\n\xbf]id:)")  # Literal first, which `re` finds fastest.
 _BEGINNINGS = (b"data:", b"event:", b"id:", b"retry:", b":")
+
+carries_id = re.compile(rb"id:(?<![^\r\n\xbf]id:)").search  # The literal first, which `re` finds fastest.
+is_plain_event = re.compile(rb"(?:event:.*\n)?data:.*\n\n").fullmatch
+"""One data line, perhaps with a name. To be sure, also check that there is no CR."""
 
 
 def _is_one_event(block: bytes) -> bool:
@@ -62,9 +65,6 @@ def read_event(event: bytes) -> tuple[bytes, list[bytes]]:
 def closes_event(ending: bytes) -> bool:
     """Whether a write that ends in these three bytes leaves no event open."""
     return ending in (b"", b"\n", b"\r", b"\r\n") or ending.endswith((b"\n\n", b"\r\r", b"\n\r", b"\n\r\n", b"\r\r\n"))
-
-
-carries_id = _ID_LINE.search
 
 
 def with_id(event: bytes, event_id: bytes) -> bytes:

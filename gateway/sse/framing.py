@@ -1,14 +1,11 @@
 """Cutting a byte stream into whole events, with no byte changed."""
 
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
-from gateway.sse.events import CR, LF, closes_event, count_events, read_event, split_events
+from gateway.sse.events import CR, LF, closes_event, count_events, is_plain_event, read_event, split_events
 
 NOTHING = (b"", 0)
-
-_is_one_event = re.compile(rb"(?:event:.*\n)?data:.*\n\n").fullmatch
 
 
 class Framer(ABC):
@@ -92,7 +89,7 @@ class EventFramer(Framer):
 
     def feed(self, data: bytes) -> tuple[bytes, int]:
         # Nearly every read of a live model is exactly one event.
-        if self._recent == b"\n\n" and _is_one_event(data) and CR not in data and len(data) <= self._max_event_bytes:
+        if self._recent == b"\n\n" and is_plain_event(data) and CR not in data and len(data) <= self._max_event_bytes:
             return data, 1
 
         lines_end = max(data.rfind(LF), data.rfind(CR)) + 1

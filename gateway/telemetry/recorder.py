@@ -1,16 +1,20 @@
 """The last phase of every request: its metrics and its log line."""
 
 import asyncio
+import re
 from time import monotonic
 
 from prometheus_client import generate_latest
 
+from gateway.downstream.request import Request
 from gateway.failures import Error, Outcome
 from gateway.telemetry.log import Entry, Log
 from gateway.telemetry.metrics import Metrics
 from gateway.telemetry.tally import Tally, printable
 
 _LAG_PROBE_SECONDS = 0.25
+# The id may be all that guards a stream.
+_STREAM_ID = re.compile(rb"/_gateway/+streams/+[^/]*")
 
 
 class Recorder:
@@ -47,6 +51,16 @@ class Recorder:
         self.count_request(tally.route, error.status)
         self._log.write("warning", "refused", _identity(tally, error.status, error.code))
 
+    def resumed(self, request: Request, stream: Tally, result: str, status: int) -> None:
+        self.metrics.resumes(result).inc()
+        self.count_request(stream.route, status)
+        tally = Tally.of(request)
+        tally.route = stream.route
+        self._log.write("info", "resume", _identity(tally, status, result) | {"first_request_id": stream.request_id})
+
+    def replayed(self, events: int) -> None:
+        self.metrics.replayed.inc(events)
+
     def count_request(self, route: str, status: int) -> None:
         self.metrics.requests(route, status).inc()
 
@@ -67,7 +81,7 @@ def _identity(tally: Tally, status: int, outcome: str | int | None) -> Entry:
         "request_id": tally.request_id,
         "client": tally.client,
         "method": tally.method,
-        "path": printable(tally.path.decode("latin-1")),
+        "path": printable(_STREAM_ID.sub(b"/_gateway/streams/-", tally.path).decode("latin-1")),
         "route": tally.route,
         "status": status,
         "outcome": outcome,

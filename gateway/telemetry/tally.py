@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from gateway.dialects.base import Dialect
+from gateway.downstream.request import Request
 from gateway.failures import Outcome
 from gateway.headers import Headers
 
@@ -41,6 +42,10 @@ class Tally:
     longest_gap: float = 0
     input_tokens: int | None = None
     output_tokens: int | None = None
+
+    @classmethod
+    def of(cls, request: Request) -> "Tally":
+        return cls(request.id, request.address, request.method, request.path, request.arrived)
 
     def note_model(self, model: str | None) -> None:
         self.model = printable(model) if model else None

@@ -26,5 +26,15 @@ def last_error(body):
     return json.loads(frame.split(b"\n")[1].removeprefix(b"data: "))["error"]
 
 
+def events_in(body):
+    """The name, data and id of each whole event."""
+    events = []
+    for block in body.replace(b"\r\n", b"\n").split(b"\n\n")[:-1]:
+        fields = dict(line.split(b": ", 1) for line in block.split(b"\n") if b": " in line)
+        if b"data" in fields:
+            events.append((fields.get(b"event"), fields[b"data"], fields.get(b"id")))
+    return events
+
+
 HELLO = chunk("你好")
 STOP = chunk(finish="stop")

@@ -51,8 +51,17 @@ def browser():
     return program("chromium", "chromium-browser", "google-chrome")
 
 
-async def in_browser(url, function):
-    return await node("browser.js", browser(), url, function)
+async def in_browser(url, *functions):
+    """Run each function in the page, with a reload between them, and return the last one's result."""
+    return await node("browser.js", browser(), url, *functions)
+
+
+async def in_node(body):
+    """Run the body of an async function that has the client's exports, and return its result."""
+    prelude = 'Object.assign(globalThis, await import("../../gateway/web/client.js"));'
+    return await node(
+        "--input-type=module", "-e", f"{prelude} console.log(JSON.stringify(await (async () => {{{body}}})()))"
+    )
 
 
 def free_port():

@@ -1,17 +1,19 @@
-// Usage: node sdks.js CLIENT BASE_URL SCRIPT. Prints {text, error} as JSON.
+// Usage: node sdks.js CLIENT BASE_URL SCRIPT [resumable]. Prints {text, error} as JSON.
 import { createAnthropic } from "@ai-sdk/anthropic";
 import { createOpenAI } from "@ai-sdk/openai";
 import Anthropic from "@anthropic-ai/sdk";
 import { GoogleGenAI } from "@google/genai";
 import { DefaultChatTransport, streamText } from "ai";
 import OpenAI from "openai";
+import { resumableFetch } from "../../gateway/web/client.js";
 
-const [client, base, script] = process.argv.slice(2);
+const [client, base, script, resumable] = process.argv.slice(2);
 const headers = { "x-demo": script };
 const messages = [{ role: "user", content: "Hello" }];
-const options = { apiKey: "unused", maxRetries: 0, defaultHeaders: headers };
+const fetch = resumable ? resumableFetch : undefined;
+const options = { apiKey: "unused", maxRetries: 0, defaultHeaders: headers, fetch };
 const openai = () => new OpenAI({ ...options, baseURL: `${base}/v1` });
-const provider = { apiKey: "unused", baseURL: `${base}/v1`, headers };
+const provider = { apiKey: "unused", baseURL: `${base}/v1`, headers, fetch };
 const vercel = (model) => streamText({ model, messages, maxRetries: 0, onError() {} }).textStream;
 globalThis.AI_SDK_LOG_WARNINGS = false;
 
@@ -38,7 +40,7 @@ const clients = {
   "vercel-responses": () => vercel(createOpenAI(provider).responses("m")),
   "vercel-anthropic": () => vercel(createAnthropic(provider)("m")),
   async *"vercel-ui"() {
-    const transport = new DefaultChatTransport({ api: `${base}/api/ui-chat`, headers });
+    const transport = new DefaultChatTransport({ api: `${base}/api/ui-chat`, headers, fetch });
     for await (const part of await transport.sendMessages({ chatId: "c", messages: [], trigger: "submit-message" })) {
       if (part.type === "error") throw new Error(part.errorText);
       if (part.type === "text-delta") yield part.delta;

@@ -1,0 +1,95 @@
+"""The gateway's own endpoints: those under /_gateway/, and the admin port's."""
+
+import hashlib
+from collections.abc import Awaitable, Callable
+from importlib.resources import files
+
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import Request as WebRequest
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route, Router
+from starlette.types import Message, Receive, Scope, Send
+
+from gateway.access.credentials import fingerprint
+from gateway.downstream.request import Request
+from gateway.failures import Refusal
+from gateway.resume.service import Resumption
+from gateway.settings.model import OWN_PREFIX
+from gateway.telemetry.recorder import Recorder
+
+STREAMS_PATH = f"{OWN_PREFIX}/streams/"
+
+_REQUEST = "gateway.request"
+_NO_STORE = {"cache-control": "no-store"}
+
+
+class _ForStream:
+    """An endpoint that writes its own response, as the relay does."""
+
+    def __init__(self, **by_method: Callable[[Request, bytes], Awaitable[None]]) -> None:
+        self._by_method = by_method
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request: Request = scope[_REQUEST]
+        if request.method not in self._by_method:
+            raise HTTPException(405)
+        request.owner = fingerprint(request)
+        await self._by_method[request.method](request, scope["path_params"]["id"].encode())
+
+
+class Endpoints:
+    def __init__(self, recorder: Recorder, resumption: Resumption) -> None:
+        self.ready = True
+        self._recorder = recorder
+        self._client = files("gateway").joinpath("web/client.js").read_bytes()
+        self._client_tag = f'"{hashlib.sha256(self._client).hexdigest()[:16]}"'
+        probes = [Route(f"{OWN_PREFIX}/health", self._health), Route(f"{OWN_PREFIX}/ready", self._ready)]
+        self.admin = Starlette(routes=[Route("/metrics", self._metrics), *probes])
+        self._public = Router(
+            [
+                *probes,
+                Route(f"{OWN_PREFIX}/client.js", self._client_js),
+                Route(STREAMS_PATH + "{id}", _ForStream(GET=resumption.serve_stream, DELETE=resumption.erase)),
+                Route(STREAMS_PATH + "{id}/cancel", _ForStream(POST=resumption.cancel)),
+            ],
+            redirect_slashes=False,
+        )
+
+    async def serve(self, request: Request, scope: Scope, receive: Receive) -> None:
+        """Raises a Refusal."""
+        response = request.response
+
+        async def send(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                response.start(message["status"], message["headers"])
+                return
+            if message["body"]:
+                response.write(message["body"])
+            if not message.get("more_body"):
+                response.finish()
+
+        # With an `app` in the scope, Starlette raises its 404 and 405 for us to word.
+        scope = {**scope, "app": self, "path": request.path.decode("latin-1"), _REQUEST: request}
+        try:
+            await self._public(scope, receive, send)
+        except HTTPException as error:
+            code = error.detail.lower().replace(" ", "_")
+            raise Refusal(error.status_code, code, f"{error.detail}: {OWN_PREFIX}/ is the gateway's own.") from None
+
+    async def _health(self, request: WebRequest) -> Response:
+        return JSONResponse({"status": "ok"}, headers=_NO_STORE)
+
+    async def _ready(self, request: WebRequest) -> Response:
+        status, code = ("ready", 200) if self.ready else ("draining", 503)
+        return JSONResponse({"status": status}, code, headers=_NO_STORE)
+
+    async def _client_js(self, request: WebRequest) -> Response:
+        headers = {"cache-control": "no-cache", "etag": self._client_tag, "access-control-allow-origin": "*"}
+        if self._client_tag in request.headers.get("if-none-match", ""):
+            return Response(status_code=304, headers=headers)
+        return Response(self._client, headers=headers, media_type="text/javascript")
+
+    async def _metrics(self, request: WebRequest) -> Response:
+        return Response(await self._recorder.scrape(), media_type=CONTENT_TYPE_PLAIN_0_0_4)

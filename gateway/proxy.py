@@ -1,0 +1,122 @@
+"""A request's phases: route, admit, open upstream, relay, record."""
+
+import resource
+
+from starlette.types import Receive
+
+from gateway.access.credentials import fingerprint
+from gateway.dialects.generic import Generic
+from gateway.downstream.body import Body, BodyBudget, CallerLeft
+from gateway.downstream.peek import peek
+from gateway.downstream.request import Request
+from gateway.failures import Failure, Outcome, Refusal
+from gateway.headers import tokens
+from gateway.jsontext import as_text
+from gateway.relay.attempt import stream_headers
+from gateway.relay.call import Call
+from gateway.relay.reader import FAILED_ID, Reader
+from gateway.relay.stream import Stream
+from gateway.resume.service import Resumption
+from gateway.resume.wishes import claim_for, take_wish
+from gateway.routing import Router, by_model, model_in_path
+from gateway.settings import Settings
+from gateway.telemetry.recorder import Recorder
+from gateway.telemetry.tally import Tally
+
+_SHUTDOWN = Failure(Outcome.SHUTDOWN, "The gateway shut down before the answer was complete.")
+
+
+def streams_the_file_limit_allows() -> int:
+    """Each takes two descriptors. A tenth is left for idle connections, refusals and scrapes."""
+    files = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] % 2**63, 2**20)
+    return max((files - max(files // 10, 32)) // 2, 1)
+
+
+class Proxy:
+    def __init__(
+        self, settings: Settings, router: Router, recorder: Recorder, resumption: Resumption, max_streams: int
+    ) -> None:
+        self.streams: set[Stream] = set()
+        self._max_streams = max_streams
+        self._router = router
+        self._recorder = recorder
+        self._resumption = resumption
+        self._budget = BodyBudget(settings.max_request_bytes, settings.max_buffered_bytes)
+
+    async def serve(self, request: Request, receive: Receive, tally: Tally) -> None:
+        """Returns once the answer is under way. Raises a Refusal."""
+        body, relayed = Body(self._budget), False
+        try:
+            call = await self._route(request, receive, body, tally)
+            if b"last-event-id" not in request.by_name or not await self._serve_comeback(request, tally):
+                relayed = await self._admit(call, tally)
+        except CallerLeft:
+            pass
+        finally:
+            if not relayed:
+                body.release()
+
+    def stop_all(self) -> None:
+        for stream in list(self.streams):
+            stream.stop(_SHUTDOWN)
+
+    async def _route(self, request: Request, receive: Receive, body: Body, tally: Tally) -> Call:
+        routes, rest = self._router.by_path(request.path)
+        tally.route = routes[0].name if len(routes) == 1 else ""
+        _check_protocol(request)
+        if b"last-event-id" not in request.by_name and b"idempotency-key" not in request.by_name:
+            self._check_room()  # Early, so that a full gateway reads no bodies.
+        await body.read(request, receive)
+        fields = await peek(request, body.data, self._budget.max_request_bytes)
+        model = model_in_path(request.method, rest) or as_text(fields.model) or None
+        route = by_model(routes, model)
+        tally.route = route.name
+        tally.note_model(model)
+        return Call(request, route, rest, body, fields.stream)
+
+    async def _serve_comeback(self, request: Request, tally: Tally) -> bool:
+        """Answer a reconnect to a stream of ours. False if the Last-Event-ID is the upstream's."""
+        if request.header(b"last-event-id") == FAILED_ID and request.method == "POST":
+            # fetch-event-source is back after an error frame. Only a clean end stops it.
+            request.response.send_whole(200, stream_headers(Generic.stream_headers()), b"")
+            self._recorder.count_request(tally.route, 200)
+            return True
+        request.owner = fingerprint(request)
+        return await self._resumption.serve_cursor(request)
+
+    async def _admit(self, call: Call, tally: Tally) -> bool:
+        """Start a generation, unless this request has had one. Returns whether it did."""
+        request, claim = call.request, None
+        if wish := take_wish(call):
+            call.resumable = True
+            request.owner = fingerprint(request)
+            claim = claim_for(call, wish.key, request.owner) if wish.key else None
+            if claim and await self._resumption.serve_repeat(request, wish, claim):
+                return False
+        self._check_room()
+        if request.response.over.done():
+            raise CallerLeft
+        stream = Stream(call, tally, self._on_end)
+        self.streams.add(stream)
+        self._recorder.opened(tally)
+        if wish:
+            await self._resumption.begin(call, stream, wish, claim)
+        else:
+            stream.open(Reader(request, stream, call.route.stream, tally, known_to_stream=call.known_to_stream))
+        return True
+
+    def _check_room(self) -> None:
+        if len(self.streams) >= self._max_streams:
+            message = f"The gateway has {self._max_streams} streams open (max_streams). Try again."
+            raise Refusal(503, "overloaded", message, retry_after=1)
+
+    def _on_end(self, stream: Stream) -> None:
+        self.streams.discard(stream)
+        self._recorder.closed(stream.tally)
+
+
+def _check_protocol(request: Request) -> None:
+    if b"upgrade" in request.by_name and b"websocket" in tokens(request.header(b"upgrade")):
+        raise Refusal(426, "websocket_not_supported", "The gateway relays HTTP streams, not WebSockets.")
+    if request.header(b"transfer-encoding").lower() not in (b"", b"chunked"):
+        raise Refusal(501, "not_implemented", "The only Transfer-Encoding that is supported is chunked.")

@@ -1,0 +1,297 @@
+"""One resumable stream: it logs the events, and serves each reader from its own cursor."""
+
+import asyncio
+import secrets
+from collections.abc import Callable
+from dataclasses import dataclass
+from time import monotonic
+from typing import Protocol
+
+from gateway.alarm import Alarm
+from gateway.dialects.base import HeartbeatStyle
+from gateway.failures import Error, Failure, Outcome
+from gateway.relay.seam import Ending, Head, Sink
+from gateway.relay.stream import Stream
+from gateway.resume.log import Budget, EventLog
+from gateway.resume.stamping import numbered, stamp_plain
+from gateway.routing import Route
+from gateway.sse.events import CR, is_plain_event
+
+_ABANDONED = Failure(Outcome.ABANDONED, "Nobody was reading, so the generation was stopped (grace).")
+_CANCELLED = Failure(Outcome.CANCELLED, "The generation was cancelled.")
+_LEFT_BEHIND = Error(410, "replay_trimmed", "This reader fell behind, and the events that it lacks are gone.")
+# What a later reader needs of the upstream's headers. Its cookies were for the first alone.
+_REPLAYED_HEADERS = (b"content-type", b"cache-control", b"x-accel-", b"x-vercel-ai-", b"access-control-", b"gateway-")
+
+
+@dataclass(frozen=True, slots=True)
+class Claim:
+    """An idempotency key, and the request that used it. Both are digests."""
+
+    key: bytes
+    request: bytes
+
+
+class Keeper(Protocol):
+    """The store, as a Hub sees it."""
+
+    budget: Budget
+
+    def on_ended(self, hub: "Hub") -> None: ...
+
+    def on_deserted(self, hub: "Hub") -> None:
+        """The last reader of an ended stream has gone."""
+
+
+class Follower:
+    """One reader's place in the stream."""
+
+    __slots__ = ("_hub", "blocked", "cursor", "on_gone", "on_replay", "reader")
+
+    reader: Sink
+
+    def __init__(
+        self, hub: "Hub", cursor: int, on_replay: Callable[[int], None], on_gone: Callable[[], None] | None = None
+    ) -> None:
+        self._hub = hub
+        self.cursor = cursor
+        """Not kept up while the reader is level with the upstream."""
+        self.blocked = False
+        self.on_replay = on_replay
+        self.on_gone = on_gone
+
+    def pause(self) -> None:
+        self.blocked = True
+        self._hub.fall_behind(self)
+
+    def resume(self) -> None:
+        if self.blocked:
+            self.blocked = False
+            self._hub.catch_up(self)
+
+    def leave(self, outcome: Outcome) -> None:
+        self._hub.detach(self, outcome)
+
+    def commit(self) -> None:
+        if self._hub.stream:
+            self._hub.stream.commit()
+
+    def heartbeat(self, style: HeartbeatStyle, ending: bytes) -> bytes:
+        return self._hub.stream.heartbeat(style, ending) if self._hub.stream else b""
+
+    def idle_event(self) -> bytes | None:
+        return self._hub.stream.idle_event() if self._hub.stream else None
+
+
+class Hub:
+    __slots__ = (
+        "_alarm",
+        "_budget",
+        "_deserted_at",
+        "_dialect",
+        "_events_before_failure",
+        "_followers",
+        "_grace",
+        "_keeper",
+        "_level",
+        "_stamps",
+        "claim",
+        "cookie",
+        "ending",
+        "head",
+        "id",
+        "log",
+        "owner",
+        "route",
+        "stream",
+        "tally",
+        "url",
+    )
+
+    def __init__(
+        self, stream: Stream, route: Route, keeper: Keeper, url_prefix: bytes, owner: bytes, claim: Claim | None
+    ) -> None:
+        self.id = secrets.token_urlsafe(16).encode()
+        self.url = url_prefix + self.id
+        self.stream: Stream | None = stream
+        self.tally = stream.tally
+        self.route = route
+        self.owner = owner
+        self.claim = claim
+        self.cookie = b""
+        self.log = EventLog(keeper.budget)
+        self.head: Head | None = None
+        self.ending: Ending | None = None
+        self._keeper = keeper
+        self._budget = keeper.budget
+        self._dialect = stream.dialect
+        self._grace = route.resume.grace
+        self._alarm = Alarm(self._on_alarm)
+        self._deserted_at: float | None = None
+        self._followers: set[Follower] = set()
+        self._level: tuple[Follower, ...] = ()  # Those that get each event as it comes.
+        self._stamps = False
+        self._events_before_failure: int | None = None
+
+    @property
+    def is_replayable(self) -> bool:
+        """False once the answer has turned out to be no stream."""
+        return self.head is None or self.head.dialect is not None
+
+    @property
+    def failed_before_first_event(self) -> bool:
+        return self._events_before_failure == 0 or not self.is_replayable
+
+    @property
+    def has_readers(self) -> bool:
+        return bool(self._followers)
+
+    @property
+    def leading_cursor(self) -> int:
+        """Trimming up to here does the leading reader no harm."""
+        if self._level or not self._followers:
+            return self.log.count
+        return max(follower.cursor for follower in self._followers)
+
+    def run_unattended(self) -> None:
+        """For `respond-async`: there is no status to pass on, and `keep` stands for `grace`."""
+        self.cookie = self.cookie or secrets.token_urlsafe(16).encode()
+        self._grace = self.route.resume.keep
+        if self.stream:
+            self.stream.commit()
+            self._set_pace()
+
+    def cancel(self) -> None:
+        if self.stream:
+            self.stream.stop(_CANCELLED)
+
+    # From the Stream
+
+    def start(self, head: Head) -> None:
+        if head.dialect:
+            ours = [
+                (b"gateway-stream-id", self.id),
+                (b"gateway-stream-url", self.url),
+                (b"gateway-heartbeat", b"%g" % self.route.stream.heartbeat),
+            ]
+            theirs = [header for header in head.headers if not header[0].startswith(b"gateway-")]
+            self._stamps = head.dialect.takes_ids
+            head = head._replace(headers=theirs + ours, resumable=True)
+        self.head = head._replace(headers=[h for h in head.headers if h[0].startswith(_REPLAYED_HEADERS)])
+        for follower in list(self._followers):
+            follower.reader.start(head)
+        if not self.is_replayable:
+            self._set_pace()
+
+    def write(self, data: bytes, events: int) -> None:
+        log = self.log
+        if self._stamps and is_plain_event(data) and CR not in data:
+            data = stamp_plain(data, self.id, log.count + 1)
+            log.append(data)
+        elif not self.is_replayable:
+            for follower in list(self._followers):
+                follower.reader.write(data, events)
+            return
+        elif not (data := self._log_all(data)):
+            return
+        for follower in self._level:
+            follower.reader.write(data, events)
+        if self._budget.used > self._budget.alarm_at:
+            self._budget.on_full()
+
+    def fail(self, frame: bytes) -> None:
+        """The frame is logged like any event, so that a later reader hears of the failure too."""
+        self._events_before_failure = self.log.count
+        self.write(frame, 1)
+
+    def end(self, ending: Ending) -> None:
+        if self.stream:
+            self._dialect = self.stream.dialect
+        self.ending, self.stream = ending, None
+        self._alarm.close()
+        for follower in self._level if self.is_replayable else list(self._followers):
+            self._finish(follower, ending)
+        self._keeper.on_ended(self)
+
+    def _log_all(self, block: bytes) -> bytes:
+        pieces = []
+        dialect = self.stream.dialect if self.stream else self._dialect
+        for piece, is_event in numbered(block, dialect, self.id, self.log.count):
+            pieces.append(piece)
+            if is_event:
+                self.log.append(piece)
+        return b"".join(pieces)
+
+    # From the Followers
+
+    def attach(self, follower: Follower) -> None:
+        self._followers.add(follower)
+        if self.head:
+            follower.reader.start(self.head._replace(status=200))
+        self.catch_up(follower)
+
+    def detach(self, follower: Follower, outcome: Outcome = Outcome.CLIENT_CLOSED) -> None:
+        if follower in self._followers:
+            self._followers.remove(follower)
+            self._level = tuple(other for other in self._level if other is not follower)
+            if follower.on_gone:
+                follower.on_gone()
+            self._set_pace(outcome)
+
+    def fall_behind(self, follower: Follower) -> None:
+        if follower in self._level:
+            follower.cursor = self.log.count
+            self._level = tuple(other for other in self._level if other is not follower)
+        self._set_pace()
+
+    def catch_up(self, follower: Follower) -> None:
+        """One batch a turn of the loop, so that a long replay holds up no other stream."""
+        if follower.blocked or follower not in self._followers or follower in self._level:
+            return
+        log = self.log
+        if follower.cursor < log.trimmed:
+            follower.reader.write(self._dialect.error_frame(_LEFT_BEHIND, follower.cursor), 1)
+            self._finish(follower, Ending(Outcome.CLIENT_STALLED, whole=False))
+            return
+        if follower.cursor < log.count:
+            data, events = log.read(follower.cursor)
+            follower.cursor += events
+            follower.on_replay(events)
+            follower.reader.write(data, events)
+        if follower.cursor < log.count:
+            asyncio.get_running_loop().call_soon(self.catch_up, follower)
+        elif self.ending:
+            self._finish(follower, self.ending)
+        elif not follower.blocked:
+            self._level += (follower,)
+        self._set_pace()
+
+    def _finish(self, follower: Follower, ending: Ending) -> None:
+        follower.reader.end(ending)
+        self.detach(follower)
+
+    def _set_pace(self, why_deserted: Outcome = Outcome.CLIENT_CLOSED) -> None:
+        """The fastest reader sets it. With none, generation goes on for `grace`."""
+        stream = self.stream
+        if stream is None:
+            if not self._followers:
+                self._keeper.on_deserted(self)
+        elif self._followers:
+            self._deserted_at = None
+            # A body that is no stream has no log to catch up from, so there the slowest sets it.
+            is_wanted = len(self._level) >= (1 if self.is_replayable else len(self._followers))
+            (stream.resume if is_wanted else stream.pause)()
+        elif not self.is_replayable or not (self.head or self.claim):
+            stream.leave(why_deserted)  # Nobody has anything to come back by.
+        elif self._deserted_at is None:
+            self._deserted_at = monotonic()
+            self._alarm.ring_by(self._deserted_at + self._grace)
+            stream.resume()
+
+    def _on_alarm(self, now: float) -> None:
+        if self._deserted_at is None or self.stream is None:
+            return
+        if now >= self._deserted_at + self._grace:
+            self.stream.stop(_ABANDONED)
+        else:
+            self._alarm.ring_by(self._deserted_at + self._grace)

@@ -1,0 +1,111 @@
+"""One stream's events in memory: as they are while it runs, and compressed after."""
+
+import asyncio
+from array import array
+from bisect import bisect_right
+from collections.abc import Callable
+from typing import NamedTuple
+
+from gateway.compression import zstd
+
+# Work is done in pieces of this size, each of which takes well under a millisecond.
+BATCH_BYTES = 128 * 1024
+# What CPython spends on a bytes object and its place in a list.
+_EVENT_OVERHEAD = 48
+_SEGMENT_OVERHEAD = 160
+
+
+class Budget:
+    """The memory of all logs together."""
+
+    __slots__ = ("alarm_at", "on_full", "used")
+
+    def __init__(self, alarm_at: int, on_full: Callable[[], None]) -> None:
+        self.used = 0
+        self.alarm_at = alarm_at
+        self.on_full = on_full
+
+
+class _Segment(NamedTuple):
+    after: int
+    last: int
+    packed: bytes
+    """The events' lengths, then the events."""
+
+
+class EventLog:
+    """Events are numbered from 1. A cursor is the number of the last one that a reader has."""
+
+    __slots__ = ("_budget", "_events", "_segments", "count", "size", "trimmed")
+
+    def __init__(self, budget: Budget) -> None:
+        self._budget = budget
+        self._segments: list[_Segment] = []
+        self._events: list[bytes] = []  # The newest, which follow the segments.
+        self.count = 0
+        self.trimmed = 0
+        """The lowest cursor that can still be served."""
+        self.size = 0
+
+    def append(self, event: bytes) -> None:
+        self._events.append(event)
+        self.count += 1
+        size = len(event) + _EVENT_OVERHEAD
+        self.size += size
+        self._budget.used += size
+
+    def charge(self, size: int) -> None:
+        self.size += size
+        self._budget.used += size
+
+    def read(self, cursor: int) -> tuple[bytes, int]:
+        """A batch of the events after `cursor`, and how many it holds."""
+        start = cursor - (self.count - len(self._events))
+        if start >= 0:
+            batch = self._batch(start)
+            return b"".join(batch), len(batch)
+        segment = self._segments[bisect_right(self._segments, cursor, key=lambda segment: segment.last)]
+        unpacked, lengths = zstd.decompress(segment.packed), array("Q")
+        start = (segment.last - segment.after) * lengths.itemsize
+        lengths.frombytes(unpacked[:start])
+        return unpacked[start + sum(lengths[: cursor - segment.after]) :], segment.last - cursor
+
+    def trim(self, wanted: float, up_to: int) -> int:
+        """Free `wanted` bytes of the oldest events, but none after the cursor `up_to`. Returns the bytes freed."""
+        freed = 0
+        while self._segments and freed < wanted and self._segments[0].last <= up_to:
+            segment = self._segments.pop(0)
+            freed += len(segment.packed) + _SEGMENT_OVERHEAD
+            self.trimmed = segment.last
+        if not self._segments:
+            dropped = 0
+            while freed < wanted and self.trimmed + dropped < up_to:
+                freed += len(self._events[dropped]) + _EVENT_OVERHEAD
+                dropped += 1
+            del self._events[:dropped]
+            self.trimmed += dropped
+        self.charge(-freed)
+        return freed
+
+    async def compress(self) -> None:
+        """For a log that has ended. Readers and trimming may go on meanwhile."""
+        while batch := self._batch(0):
+            waiting = len(self._events)
+            unpacked = b"".join([array("Q", map(len, batch)).tobytes(), *batch])
+            if len(unpacked) > 4 * BATCH_BYTES:  # One huge event.
+                packed = await asyncio.to_thread(zstd.compress, unpacked)
+            else:
+                packed = zstd.compress(unpacked)
+            if len(self._events) == waiting:
+                after = self.count - waiting
+                self._segments.append(_Segment(after, after + len(batch), packed))
+                del self._events[: len(batch)]
+                self.charge(len(packed) + _SEGMENT_OVERHEAD - sum(map(len, batch)) - len(batch) * _EVENT_OVERHEAD)
+            await asyncio.sleep(0)
+
+    def _batch(self, start: int) -> list[bytes]:
+        events, end, size = self._events, start, 0
+        while end < len(events) and size < BATCH_BYTES:
+            size += len(events[end])
+            end += 1
+        return events[start:end]

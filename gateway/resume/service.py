@@ -1,0 +1,164 @@
+"""Starting resumable streams, and answering those who come back for one."""
+
+import hmac
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from gateway.downstream.request import Request
+from gateway.failures import Refusal
+from gateway.headers import Headers
+from gateway.jsontext import dumps
+from gateway.relay.call import Call
+from gateway.relay.reader import Reader
+from gateway.relay.stream import Stream
+from gateway.resume.hub import Claim, Follower, Hub
+from gateway.resume.store import Store
+from gateway.resume.wishes import Wish, is_number, read_cursor, split_event_id
+from gateway.telemetry.recorder import Recorder
+
+_COOKIE = "gateway_stream"
+# A browser keeps only so many cookies for a site, so ours must not outstay their streams by much.
+_COOKIE_EXTRA_SECONDS = 3600
+_NO_STORE = (b"cache-control", b"no-store")
+
+
+class Resumption:
+    def __init__(self, store: Store, recorder: Recorder, url_prefix: bytes, max_readers: int) -> None:
+        self._store = store
+        self._recorder = recorder
+        self._url_prefix = url_prefix
+        self._max_readers = max_readers
+        self._readers = 0
+
+    # A request for a route
+
+    async def serve_cursor(self, request: Request) -> bool:
+        """Answer a request that repeats itself with one of our event ids. False if the id is not ours."""
+        if (parts := split_event_id(request.header(b"last-event-id"))) is None:
+            return False
+        stream_id, number = parts
+        if not is_number(number) and await self._store.find(stream_id) is None:
+            return False
+        await self.serve_stream(request, stream_id)
+        return True
+
+    async def serve_repeat(self, request: Request, wish: Wish, claim: Claim) -> bool:
+        """Answer a request whose Idempotency-Key is in use. False if it is not."""
+        if (hub := await self._store.find_by_key(claim.key)) is None:
+            return False
+        with self._counting_refusals():
+            if hub.claim != claim:
+                message = "This Idempotency-Key was used with another method, target or body."
+                raise Refusal(422, "idempotency_conflict", message)
+            if wish.respond_async:
+                self._accept(request, hub)
+                self._recorder.resumed(request, hub.tally, "resumed", 202)
+            else:
+                self._rejoin(request, hub, 0)
+        return True
+
+    async def begin(self, call: Call, stream: Stream, wish: Wish, claim: Claim | None) -> None:
+        request = call.request
+        hub = Hub(stream, call.route, self._store, self._url_prefix, request.owner, claim)
+        await self._store.add(hub)
+        stream.open(hub)
+        if wish.respond_async:
+            self._accept(request, hub)
+            stream.tally.status = 202
+            return
+        follower = Follower(hub, 0, self._recorder.replayed)
+        # EventSource comes back by the last id that it saw, so it needs one before the first event.
+        greeting = b"id: %b.0\n\n" % hub.id if wish.from_event_source else b""
+        follower.reader = Reader(
+            request, follower, call.route.stream, hub.tally, known_to_stream=call.known_to_stream, greeting=greeting
+        )
+        hub.attach(follower)
+
+    # /_gateway/streams/ID
+
+    async def serve_stream(self, request: Request, stream_id: bytes) -> None:
+        with self._counting_refusals():
+            hub = await self._find(request, stream_id)
+            self._rejoin(request, hub, read_cursor(request, stream_id))
+
+    async def cancel(self, request: Request, stream_id: bytes) -> None:
+        (await self._find(request, stream_id)).cancel()
+        request.response.send_whole(204, [], b"")
+
+    async def erase(self, request: Request, stream_id: bytes) -> None:
+        await self._store.erase(await self._find(request, stream_id))
+        request.response.send_whole(204, [], b"")
+
+    async def _find(self, request: Request, stream_id: bytes) -> Hub:
+        hub = await self._store.find(stream_id)
+        if hub is None or not _may_read(request, hub):
+            # One answer for all three, so that it tells a stranger nothing.
+            raise Refusal(404, "stream_not_found", "This stream is unknown, has expired, or is another caller's.")
+        return hub
+
+    def _rejoin(self, request: Request, hub: Hub, cursor: int) -> None:
+        if cursor > hub.log.count:
+            raise Refusal(400, "invalid_cursor", f"The stream has only {hub.log.count} events.")
+        if cursor < hub.log.trimmed:
+            raise Refusal(410, "replay_trimmed", "The events after this cursor are no longer kept. Start again.")
+        if hub.ending and hub.head and cursor == hub.log.count:
+            # Only a 204 stops EventSource, and only an empty stream stops fetch-event-source.
+            status, headers = (204, [_NO_STORE]) if request.method == "GET" else (200, hub.head.headers)
+            request.response.send_whole(
+                status, [*headers, (b"gateway-stream-outcome", hub.ending.outcome.encode())], b""
+            )
+            self._recorder.resumed(request, hub.tally, "ended", status)
+            return
+        if self._readers >= self._max_readers:
+            message = f"The gateway has {self._max_readers} resumed readers (max_streams). Try again."
+            raise Refusal(503, "overloaded", message, retry_after=1)
+        if request.response.over.done():
+            return
+        self._readers += 1
+        follower = Follower(hub, cursor, self._recorder.replayed, self._on_reader_gone)
+        follower.reader = Reader(
+            request,
+            follower,
+            hub.route.stream,
+            hub.tally,
+            known_to_stream=hub.tally.is_stream,
+            ends_cleanly=request.is_for_gateway,
+        )
+        self._recorder.resumed(request, hub.tally, "resumed", 200)
+        hub.attach(follower)
+
+    def _on_reader_gone(self) -> None:
+        self._readers -= 1
+
+    def _accept(self, request: Request, hub: Hub) -> None:
+        hub.run_unattended()
+        age = hub.route.resume.keep + _COOKIE_EXTRA_SECONDS
+        # A page on another site can use the cookie only over HTTPS.
+        reach = b"SameSite=None; Secure" if request.scheme == "https" else b"SameSite=Lax"
+        cookie = b"%b=%b; Path=%b; Max-Age=%d; HttpOnly; %b" % (_COOKIE.encode(), hub.cookie, hub.url, age, reach)
+        body = dumps({"id": hub.id.decode(), "url": hub.url.decode()})
+        headers: Headers = [
+            (b"location", hub.url),
+            (b"gateway-stream-id", hub.id),
+            (b"gateway-stream-url", hub.url),
+            (b"preference-applied", b"respond-async"),
+            (b"set-cookie", cookie),
+            (b"content-type", b"application/json"),
+            (b"content-length", b"%d" % len(body)),
+            _NO_STORE,
+        ]
+        request.response.send_whole(202, headers, body)
+
+    @contextmanager
+    def _counting_refusals(self) -> Iterator[None]:
+        try:
+            yield
+        except Refusal as refusal:
+            self._recorder.metrics.resumes(refusal.error.code).inc()
+            raise
+
+
+def _may_read(request: Request, hub: Hub) -> bool:
+    if not hub.owner or hmac.compare_digest(hub.owner, request.owner):
+        return True
+    return bool(hub.cookie) and hmac.compare_digest(hub.cookie, request.cookie(_COOKIE))

@@ -1,0 +1,47 @@
+"""Giving events their ids, in a form that every client survives."""
+
+from collections.abc import Iterator
+
+from gateway.dialects.base import Dialect
+from gateway.sse.events import BOM, CR, closes_event, is_plain_event, read_event
+from gateway.sse.framing import EventFramer
+
+
+def numbered(block: bytes, dialect: Dialect, stream_id: bytes, count: int) -> Iterator[tuple[bytes, bool]]:
+    """The pieces to send for `block`, each with whether it is an event. `count` came before."""
+    for piece in dialect.framer.split(block):
+        if dialect.framer is not EventFramer:
+            yield piece, not piece.isspace()
+        elif dialect.takes_ids and is_plain_event(piece) and CR not in piece:
+            count += 1
+            yield stamp_plain(piece, stream_id, count), True
+        else:
+            line_end = b"\r\n" if b"\r\n" in piece else b"\n"
+            for lines in _line_groups(piece, dialect):
+                is_event = any(line.partition(b":")[0] in (b"data", b"event") for line in lines)
+                count += is_event
+                if dialect.takes_ids and is_event:
+                    lines.append(b"id: %b.%d" % (stream_id, count))
+                # Once there are ids, the OpenAI SDK takes any other blank line for an empty event.
+                if is_event or not dialect.takes_ids:
+                    lines.append(b"")
+                yield line_end.join([*lines, b""]), is_event
+
+
+def stamp_plain(event: bytes, stream_id: bytes, number: int) -> bytes:
+    return b"%bid: %b.%d\n\n" % (event[:-1], stream_id, number)
+
+
+def _line_groups(piece: bytes, dialect: Dialect) -> Iterator[list[bytes]]:
+    """An event's lines, less its own id. From an upstream that omits blank lines, a group for each value."""
+    one_per_value = not closes_event(piece[-3:]) and all(map(dialect.stands_alone, read_event(piece)[1]))
+    lines: list[bytes] = []
+    for line in piece.removeprefix(BOM).splitlines():
+        field = line.partition(b":")[0]
+        if line and field != b"id":
+            lines.append(line)
+        if one_per_value and field == b"data":
+            yield lines
+            lines = []
+    if lines:
+        yield lines

@@ -1,0 +1,117 @@
+"""Where resumable streams are found again, and how long and how much of them is kept."""
+
+import asyncio
+import heapq
+import math
+from collections import OrderedDict, deque
+from typing import Protocol
+
+from gateway.resume.hub import Hub, Keeper
+from gateway.resume.log import Budget
+
+# A Hub with its head, tally and timer, as tracemalloc sees it.
+_STREAM_OVERHEAD = 3000
+# Live logs are trimmed to this share below the limit, so that not every event has to.
+_SLACK = 1 / 16
+
+
+class Store(Keeper, Protocol):
+    async def add(self, hub: Hub) -> None: ...
+
+    async def find(self, stream_id: bytes) -> Hub | None: ...
+
+    async def find_by_key(self, key: bytes) -> Hub | None: ...
+
+    async def erase(self, hub: Hub) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class MemoryStore:
+    def __init__(self, max_total_bytes: int) -> None:
+        self.budget = Budget(max_total_bytes, self._make_room)
+        self._limit = max_total_bytes
+        self._by_id: dict[bytes, Hub] = {}
+        self._by_key: dict[bytes, Hub] = {}
+        self._live: set[Hub] = set()
+        self._ended: OrderedDict[Hub, asyncio.TimerHandle] = OrderedDict()  # Oldest first, with its expiry.
+        self._uncompressed: deque[Hub] = deque()
+        self._compressor: asyncio.Task[None] | None = None
+
+    async def add(self, hub: Hub) -> None:
+        self._by_id[hub.id] = hub
+        self._live.add(hub)
+        if hub.claim:
+            self._by_key[hub.claim.key] = hub
+        hub.log.charge(_STREAM_OVERHEAD)
+
+    async def find(self, stream_id: bytes) -> Hub | None:
+        hub = self._by_id.get(stream_id)
+        return hub if hub and hub.is_replayable else None
+
+    async def find_by_key(self, key: bytes) -> Hub | None:
+        hub = self._by_key.get(key)
+        return hub if hub and not hub.failed_before_first_event else None
+
+    async def erase(self, hub: Hub) -> None:
+        hub.cancel()
+        hub.log.trim(math.inf, hub.log.count)
+        self._forget(hub)
+
+    def close(self) -> None:
+        if self._compressor:
+            self._compressor.cancel()
+        for hub in list(self._ended):
+            self._forget(hub)
+
+    def on_ended(self, hub: Hub) -> None:
+        self._live.discard(hub)
+        if not (hub.head and hub.is_replayable):
+            self._forget(hub)
+            return
+        self._ended[hub] = asyncio.get_running_loop().call_later(hub.route.resume.keep, self._forget, hub)
+        self._uncompressed.append(hub)
+        if self._compressor is None:
+            self._compressor = asyncio.create_task(self._compress())
+
+    def on_deserted(self, hub: Hub) -> None:
+        if hub.id not in self._by_id:
+            hub.log.trim(math.inf, hub.log.count)
+            hub.log.charge(-hub.log.size)
+
+    def _forget(self, hub: Hub) -> None:
+        """Nobody finds it again. Those who are reading it may finish."""
+        self._by_id.pop(hub.id, None)
+        if hub.claim and self._by_key.get(hub.claim.key) is hub:
+            del self._by_key[hub.claim.key]
+        if expiry := self._ended.pop(hub, None):
+            expiry.cancel()
+        if not hub.has_readers:
+            self.on_deserted(hub)
+
+    def _make_room(self) -> None:
+        budget = self.budget
+        while self._ended and budget.used > self._limit:
+            hub = next(iter(self._ended))
+            hub.log.trim(math.inf, hub.leading_cursor)
+            self._forget(hub)
+        if budget.used > self._limit:
+            self._trim_live(self._limit * (1 - _SLACK))
+        # What leading readers still need cannot go, and looking again at once would not help.
+        budget.alarm_at = self._limit if budget.used <= self._limit else budget.used + int(self._limit * _SLACK)
+
+    def _trim_live(self, target: float) -> None:
+        largest = [(-hub.log.size, hub.id, hub) for hub in self._live]
+        heapq.heapify(largest)
+        while largest and self.budget.used > target:
+            _, _, hub = heapq.heappop(largest)
+            if hub.log.trim(min(self.budget.used - target, hub.log.size / 2), hub.leading_cursor):
+                heapq.heappush(largest, (-hub.log.size, hub.id, hub))
+
+    async def _compress(self) -> None:
+        try:
+            while self._uncompressed:
+                await self._uncompressed.popleft().log.compress()
+        finally:
+            self._compressor = None
+            self.budget.alarm_at = self._limit

@@ -1,0 +1,418 @@
+// The client of llm-stream-gateway, for browsers and Node. client.d.ts describes what it exports.
+
+const RETRY_FOR_MS = 300_000; // The gateway's default `keep`: after it there is nothing to come back to.
+const FIRST_BACKOFF_MS = 250;
+const MAX_BACKOFF_MS = 5000;
+const HIDDEN_PAINT_MS = 500;
+const STORAGE_PREFIX = "llm-stream-gateway:";
+const LAST_EVENTS = new Set(["message_stop", "response.completed", "response.incomplete"]);
+
+export class StreamError extends Error {
+  name = "StreamError";
+  constructor(message, { code, status, cause } = {}) {
+    super(message, { cause });
+    this.code = code;
+    this.status = status;
+  }
+}
+
+export class ResumeError extends StreamError {
+  name = "ResumeError";
+}
+
+// Reading events
+
+export class EventParser {
+  lastEventId = "";
+  #id = "";
+  #name = "";
+  #data = null;
+  #partialLine = "";
+  #endedInCR = false;
+
+  feed(text) {
+    const events = [];
+    if (text === "") return events;
+    let start = this.#endedInCR && text[0] === "\n" ? 1 : 0;
+    this.#endedInCR = text[text.length - 1] === "\r";
+    // Each is searched for again only once it has been passed, which keeps long reads linear.
+    let lf = text.indexOf("\n", start);
+    let cr = text.indexOf("\r", start);
+    while (lf >= 0 || cr >= 0) {
+      const end = cr < 0 || (lf >= 0 && lf < cr) ? lf : cr;
+      this.#readLine(this.#partialLine + text.slice(start, end), events);
+      this.#partialLine = "";
+      start = end === cr && lf === cr + 1 ? end + 2 : end + 1;
+      if (lf >= 0 && lf < start) lf = text.indexOf("\n", start);
+      if (cr >= 0 && cr < start) cr = text.indexOf("\r", start);
+    }
+    this.#partialLine += text.slice(start);
+    return events;
+  }
+
+  end() {
+    this.#endedInCR = false;
+    return this.feed("\n\n");
+  }
+
+  #readLine(line, events) {
+    if (line === "") {
+      this.lastEventId = this.#id;
+      if (this.#data !== null) events.push({ event: this.#name || "message", data: this.#data, id: this.#id });
+      this.#name = "";
+      this.#data = null;
+      return;
+    }
+    const colon = line.indexOf(":");
+    const field = colon < 0 ? line : line.slice(0, colon);
+    const value = colon < 0 ? "" : line.slice(line[colon + 1] === " " ? colon + 2 : colon + 1);
+    if (field === "data") this.#data = this.#data === null ? value : `${this.#data}\n${value}`;
+    else if (field === "event") this.#name = value;
+    else if (field === "id" && !value.includes("\0")) this.#id = value;
+  }
+}
+
+export async function* readEvents(response) {
+  if (!response.ok) throw await refusalOf(response, StreamError);
+  if (!response.body) return;
+  const reader = response.body.getReader();
+  const decoder = new TextDecoder(); // It also drops a BOM.
+  const parser = new EventParser();
+  try {
+    // A cut makes read() throw, so an unfinished event is dispatched only after a clean end.
+    for (let read; !(read = await reader.read()).done; )
+      for (const event of parser.feed(decoder.decode(read.value, { stream: true }))) yield event;
+    yield* [...parser.feed(decoder.decode()), ...parser.end()];
+  } finally {
+    reader.cancel().catch(() => {});
+  }
+}
+
+export async function* streamEvents(url, init = {}) {
+  yield* readEvents(await resumableFetch(url, { ...init, method: init.method ?? (init.body ? "POST" : "GET") }));
+}
+
+// Resuming
+
+export async function resumableFetch(input, init = {}) {
+  const connection = new Connection(input, init);
+  const headers = new Headers(connection.headers);
+  headers.set("Gateway-Resume", "on");
+  return connection.open(input, { ...init, headers });
+}
+
+export async function reattach(name, init = {}) {
+  const url = storage("getItem", name);
+  if (!url) return null;
+  const connection = new Connection(url, { ...init, remember: name });
+  const response = await connection.open(url, connection.requestOptions("GET"));
+  if (response.ok) return response;
+  if (response.status === 404 || response.status === 410) storage("removeItem", name);
+  throw await refusalOf(response, ResumeError);
+}
+
+/** One answer, over as many connections as it takes. */
+class Connection {
+  #init;
+  #signal;
+  #credentials;
+  #key;
+  #url = null;
+  #silenceMs = 0;
+  #controller = null;
+  #reader = null;
+  #decoder = null;
+  #progress = null;
+  #attempts = 0;
+  #lostAt = null;
+  #stopped = false;
+
+  constructor(input, init) {
+    const request = typeof input === "object" && "headers" in input ? input : null;
+    this.#init = init;
+    this.#signal = init.signal ?? request?.signal;
+    this.#credentials = init.credentials ?? request?.credentials;
+    this.#key = /[?&](key=[^&#]*)/.exec(request?.url ?? input)?.[1]; // Gemini's callers may prove themselves so.
+    this.headers = new Headers(init.headers ?? request?.headers);
+  }
+
+  async open(input, init) {
+    this.#signal?.throwIfAborted();
+    this.#signal?.addEventListener("abort", this.#onAbort);
+    let response;
+    try {
+      // Never repeated: a request that may have arrived may have started a generation.
+      response = await this.#fetch(input, init);
+    } catch (error) {
+      this.#signal?.removeEventListener("abort", this.#onAbort);
+      throw error;
+    }
+    const path = response.headers.get("Gateway-Stream-Url");
+    if (!path || response.status !== 200) return response;
+    const base = new URL(response.url || (input.url ?? input), globalThis.location?.href);
+    const url = new URL(path, base);
+    if (url.origin !== base.origin) return response; // Our credentials go nowhere else.
+
+    this.#url = url.href;
+    const heartbeatMs = Number(response.headers.get("Gateway-Heartbeat")) * 1000;
+    this.#silenceMs = this.#init.silenceMs ?? (heartbeatMs && heartbeatMs * 2 + 1000);
+    this.#progress = new Progress(response.headers.get("Content-Type"), response.headers.get("Gateway-Stream-Id"));
+    this.#adopt(response);
+    storage("setItem", this.#init.remember, this.#url);
+    // With no queue, an error can never overtake events that are waiting to be read.
+    const body = new ReadableStream({ pull: (out) => this.#pull(out), cancel: this.#onAbort }, { highWaterMark: 0 });
+    return Object.defineProperty(new Response(body, response), "url", { value: response.url });
+  }
+
+  requestOptions(method) {
+    const headers = new Headers(this.headers);
+    for (const name of ["Content-Type", "Content-Length", "Content-Encoding", "Last-Event-ID"]) headers.delete(name);
+    return { ...this.#init, method, headers, body: undefined, signal: undefined, credentials: this.#credentials };
+  }
+
+  #fetch(input, init) {
+    this.#controller = new AbortController();
+    return (this.#init.fetch ?? fetch)(input, { ...init, signal: this.#controller.signal });
+  }
+
+  #target(path, ...parameters) {
+    const query = [...parameters, this.#key].filter(Boolean).join("&");
+    return this.#url + path + (query && `?${query}`);
+  }
+
+  #adopt(response) {
+    this.#reader = response.body.getReader();
+    this.#decoder = new TextDecoder();
+    this.#progress.dropUnfinished();
+  }
+
+  async #pull(out) {
+    try {
+      const text = await this.#nextEvents();
+      if (text) return out.enqueue(new TextEncoder().encode(text));
+      this.#stop();
+      out.close();
+    } catch (error) {
+      this.#stop();
+      throw error;
+    }
+  }
+
+  /** Whole events, or "" at the end. */
+  async #nextEvents() {
+    const progress = this.#progress;
+    while (!progress.failedForCertain) {
+      const read = await this.#withinSilence(this.#reader.read()).catch((error) => ({ error }));
+      this.#checkWanted();
+      if (read.value) {
+        const before = progress.cursor;
+        const text = progress.take(this.#decoder.decode(read.value, { stream: true }));
+        const heartbeat = progress.cursor === before && !progress.isMidEvent;
+        if (heartbeat) this.#init.onStatus?.({ type: "heartbeat" });
+        if (heartbeat || text) [this.#attempts, this.#lostAt] = [0, null];
+        if (text) return text;
+      } else if (progress.failure) {
+        break;
+      } else if (progress.finished || (read.done && !progress.isMidEvent) || !(await this.#reconnect(read.error))) {
+        return "";
+      }
+    }
+    throw progress.failure;
+  }
+
+  /** False if the answer turns out to have ended whole. */
+  async #reconnect(cause) {
+    this.#lostAt ??= Date.now();
+    this.#init.onStatus?.({ type: "dropped", cursor: this.#progress.cursor });
+    while (Date.now() - this.#lostAt <= (this.#init.retryForMs ?? RETRY_FOR_MS)) {
+      if (this.#attempts++) await this.#backOff();
+      this.#checkWanted();
+      const asking = this.#fetch(this.#target("", `after=${this.#progress.cursor}`), this.requestOptions("GET"));
+      const response = await this.#withinSilence(asking).catch((error) => void (cause = error));
+      this.#checkWanted();
+      if (response?.status === 204) {
+        const code = response.headers.get("Gateway-Stream-Outcome") ?? "completed";
+        if (code === "completed") return false;
+        throw new StreamError(`The answer did not complete: ${code}.`, { code });
+      }
+      // A captive portal answers 200 too.
+      if (response?.ok && response.headers.has("Gateway-Stream-Id")) {
+        this.#adopt(response);
+        this.#init.onStatus?.({ type: "resumed", cursor: this.#progress.cursor });
+        return true;
+      }
+      if (response?.status >= 400 && response.status < 500 && ![408, 429].includes(response.status))
+        throw await refusalOf(response, ResumeError);
+      this.#controller.abort();
+    }
+    throw new ResumeError("The gateway could not be reached again in time.", { code: "unreachable", cause });
+  }
+
+  #backOff() {
+    const ms = Math.min(FIRST_BACKOFF_MS * 2 ** (this.#attempts - 2), MAX_BACKOFF_MS) * (0.5 + Math.random() / 2);
+    this.#controller = new AbortController();
+    return new Promise((resolve) => {
+      const timer = setTimeout(resolve, ms);
+      this.#controller.signal.addEventListener("abort", () => resolve(clearTimeout(timer)));
+    });
+  }
+
+  /** A connection can die without a word. Then its heartbeats stop. */
+  async #withinSilence(promise) {
+    const controller = this.#controller;
+    const timer = this.#silenceMs && setTimeout(() => controller.abort(), this.#silenceMs);
+    try {
+      return await promise;
+    } finally {
+      clearTimeout(timer);
+    }
+  }
+
+  #checkWanted() {
+    this.#signal?.throwIfAborted();
+    if (this.#stopped) throw new StreamError("The answer was cancelled.", { code: "cancelled" });
+  }
+
+  #onAbort = () => {
+    if (this.#url && !this.#stopped && !this.#progress.finished && !this.#progress.failedForCertain) {
+      const options = { ...this.requestOptions("POST"), keepalive: true };
+      (this.#init.fetch ?? fetch)(this.#target("/cancel"), options).catch(() => {});
+    }
+    this.#stop();
+  };
+
+  #stop() {
+    if (this.#stopped) return;
+    this.#stopped = true;
+    this.#signal?.removeEventListener("abort", this.#onAbort);
+    this.#controller.abort(this.#signal?.reason);
+    if (storage("getItem", this.#init.remember) === this.#url) storage("removeItem", this.#init.remember);
+  }
+}
+
+/** How far a resumable stream has come. The gateway ends its events in LF or CRLF. */
+class Progress {
+  cursor = 0;
+  finished = false;
+  failure = null;
+  failedForCertain = false;
+  #sawError = false;
+  #isLines;
+  #idPrefix;
+  #parser = new EventParser();
+  #held = "";
+  #recent = "";
+  isMidEvent = false;
+
+  constructor(contentType, streamId) {
+    this.#isLines = !/event-stream/i.test(contentType);
+    this.#idPrefix = `${streamId}.`;
+  }
+
+  dropUnfinished() {
+    this.#held = this.#recent = "";
+    this.isMidEvent = false;
+  }
+
+  /** What is whole, now that `text` has come. */
+  take(text) {
+    const cut = this.#lastEventEnd(text);
+    const whole = cut > 0 ? this.#held + text.slice(0, cut) : "";
+    const rest = text.slice(Math.max(cut, 0));
+    this.#held = cut > 0 ? rest : this.#held + rest;
+    // Heartbeats are no part of an event, and need not pile up.
+    if (cut > 0 || !this.isMidEvent) this.#held = this.#held.replace(this.#isLines ? /^ +/ : /^(:.*\r?\n)+/, "");
+    this.isMidEvent = this.#held !== "";
+    if (this.#isLines) for (const data of whole.split("\n")) data.trim() && this.#note({ event: "message", data }, true);
+    else for (const event of this.#parser.feed(whole)) this.#note(event, !event.id && event.event === "message");
+    const id = this.#parser.lastEventId;
+    if (id.startsWith(this.#idPrefix)) this.cursor = Number(id.slice(this.#idPrefix.length));
+    return whole;
+  }
+
+  #lastEventEnd(text) {
+    if (this.#isLines) return text.lastIndexOf("\n") + 1;
+    const before = this.#recent.length;
+    const window = this.#recent + text;
+    this.#recent = window.slice(-2);
+    const [lf, crlf] = [window.lastIndexOf("\n\n"), window.lastIndexOf("\n\r\n")];
+    return Math.max(lf < 0 ? 0 : lf + 2, crlf < 0 ? 0 : crlf + 3) - before;
+  }
+
+  #note({ event, data }, counted) {
+    if (counted) this.cursor++; // Gemini and Ollama get no ids.
+    const failure = event === "error" || data.includes('"error"') ? failureIn(data) : null;
+    if (failure) {
+      this.failure = failure;
+      this.#sawError = true;
+      this.failedForCertain ||= event === "error";
+    } else if (data === "[DONE]" || LAST_EVENTS.has(event)) {
+      this.finished = !this.#sawError;
+    } else if (!this.failedForCertain) {
+      this.failure = null; // The stream went on, so that was only an app's own message.
+    }
+  }
+}
+
+function failureIn(json, Kind = StreamError, status) {
+  let value;
+  try {
+    value = JSON.parse(json);
+  } catch {
+    return null;
+  }
+  const error = value?.error ?? value?.response?.error ?? (value?.type === "error" ? value : null);
+  if (!error) return null;
+  const message = typeof error === "string" ? error : (error.message ?? error.errorText ?? "The answer failed.");
+  return new Kind(message, { code: error.code ?? error.type, status });
+}
+
+async function refusalOf(response, Kind) {
+  const { status } = response;
+  const body = await response.text().catch(() => "");
+  return failureIn(body, Kind, status) ?? new Kind(`The request was refused with status ${status}.`, { status });
+}
+
+function storage(method, name, ...value) {
+  try {
+    return name ? globalThis.sessionStorage[method](STORAGE_PREFIX + name, ...value) : undefined;
+  } catch {
+    return undefined; // Node has none, and a browser may forbid it.
+  }
+}
+
+// Painting
+
+export function createRenderer(paint) {
+  let text = "";
+  let added = "";
+  let painted = null;
+  let cancel;
+  const schedule = () =>
+    (painted ??= new Promise((resolve) => {
+      const frame = globalThis.requestAnimationFrame?.(resolve);
+      // A hidden tab gets no frames, and Node has none.
+      const timer = setTimeout(resolve, frame === undefined ? 16 : HIDDEN_PAINT_MS);
+      cancel = () => (clearTimeout(timer), globalThis.cancelAnimationFrame?.(frame));
+    }).then(() => {
+      const news = added;
+      cancel();
+      [added, painted] = ["", null];
+      paint(text, news);
+    }));
+  return {
+    append(more) {
+      text += more;
+      added += more;
+      schedule();
+    },
+    reset() {
+      text = added = "";
+      schedule();
+    },
+    async finish() {
+      await painted;
+      return text;
+    },
+  };
+}
