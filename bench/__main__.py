@@ -63,6 +63,18 @@ CASES = {
         partial(workloads.requests, connections=16, query="events=10"),
         targets=[("gateway", "CPU µs/request", "plain", 1 / 6)],
     ),
+    "auth": Case(
+        "Short streamed requests, with a JWT and all three limits, and without",
+        partial(workloads.requests, connections=16, query="events=10"),
+        ("guarded", "gateway"),
+        targets=[("guarded", "CPU µs/request", "gateway", 1.25)],
+    ),
+    "features": Case(
+        "400 streams x 40 events/s, TLS upstream, with features that should cost nothing per event",
+        partial(workloads.paced, streams=400, rate=40),
+        ("guarded", "gateway"),
+        tls=True,
+    ),
     "open": Case(
         "8,000 open streams",
         partial(workloads.open_streams, streams=8000),

@@ -10,6 +10,9 @@ from urllib.parse import parse_qsl
 
 import aiofastnet
 import httptools
+import jwt
+
+from bench.proxies import JWT_SECRET
 
 HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\nx-request-id: r\r\n\r\n"
 # The size and shape of OpenAI's chunks. The token is the time at which it was sent.
@@ -24,6 +27,7 @@ ENDING = (
 )
 STAMP_AT = EVENT.index(b"%b")
 STAMP_BYTES = 16
+TOKEN = jwt.encode({"sub": "bench", "exp": time.time() + 86400}, JWT_SECRET)
 
 
 def chunked(data):
@@ -164,7 +168,7 @@ class Client(asyncio.Protocol):
         self.finished.set_result(None)
 
 
-def request(query, prompt_bytes=200, headers=""):
+def request(query, prompt_bytes=200):
     """With the headers that OpenAI's Python SDK sends."""
     messages = [{"role": "user", "content": ("A line of a prompt.\n" * (prompt_bytes // 21 + 1))[:prompt_bytes]}]
     body = json.dumps({"messages": messages, "model": "bench-model", "stream": True}).encode()
@@ -173,6 +177,6 @@ def request(query, prompt_bytes=200, headers=""):
         "Connection: keep-alive\r\nAccept: application/json\r\nContent-Type: application/json\r\n"
         "User-Agent: OpenAI/Python 3.0.0\r\nX-Stainless-Lang: python\r\nX-Stainless-OS: Linux\r\n"
         "X-Stainless-Runtime: CPython\r\nX-Stainless-Retry-Count: 0\r\n"
-        f"{headers or 'Authorization: Bearer bench'}\r\nContent-Length: {len(body)}\r\n\r\n"
+        f"Authorization: Bearer {TOKEN}\r\nContent-Length: {len(body)}\r\n\r\n"
     )
     return head.encode() + body

@@ -57,7 +57,13 @@ def plain(folder, port, upstream):
     return [sys.executable, "-m", "bench.plain_relay", str(port), upstream, folder / "ca.pem"]
 
 
+JWT_SECRET = "a secret for the benchmark alone, 32 bytes or more"
+GUARDED = """
+auth.jwt = { secret_env = "BENCH_JWT_SECRET" }
+limits = { streams = 1000, requests_per_minute = 1_000_000, tokens_per_day = 1_000_000_000 }
+"""
 PROXIES = {
+    "guarded": gateway_with(GUARDED),
     "gateway": gateway_with(),
     "resume": gateway_with('resume.mode = "always"'),
     "resume-off": gateway_with('resume.mode = "off"'),
@@ -86,7 +92,7 @@ async def running(name, folder, upstream):
     with socket.create_server(("127.0.0.1", 0)) as sock:
         port = sock.getsockname()[1]
     command = ["taskset", "-c", str(PROXY_CORE), *PROXIES[name](folder, port, upstream)]
-    environment = os.environ | {"PATH": os.environ["PATH"] + ":/usr/sbin"}
+    environment = os.environ | {"PATH": os.environ["PATH"] + ":/usr/sbin", "BENCH_JWT_SECRET": JWT_SECRET}
     with (folder / "output").open("w") as output:
         process = subprocess.Popen(command, stdout=output, stderr=output, env=environment)
     try:

@@ -62,9 +62,9 @@ async def paced(proxy, model, streams, rate, seconds=4):
     return figures | {"delay p50 ms": percentiles[49] / 1e6, "delay p99 ms": percentiles[98] / 1e6}
 
 
-async def requests(proxy, model, connections, query, prompt_bytes=200, seconds=3, headers=""):
+async def requests(proxy, model, connections, query, prompt_bytes=200, seconds=3):
     """Back to back, on kept-alive connections."""
-    message, times = request(query, prompt_bytes, headers), []
+    message, times = request(query, prompt_bytes), []
 
     async def ask_until(client, end):
         while (start := time.monotonic()) < end:

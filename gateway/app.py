@@ -4,7 +4,7 @@ from functools import partial
 
 from starlette.types import Receive, Scope, Send
 
-from gateway.access.cors import Cors
+from gateway.access.gate import Gate
 from gateway.dialects import spoken_by_caller
 from gateway.downstream.request import Request, TrustedProxies
 from gateway.downstream.response import error_answer
@@ -32,7 +32,8 @@ class Gateway:
     def __init__(self, settings: Settings, log: Log) -> None:
         self._base_path = settings.base_path.encode()
         self._trusted_proxies = TrustedProxies(settings.trusted_proxies)
-        self._cors = Cors(settings.cors.origins) if settings.cors.origins else None
+        self.gate = Gate(settings)
+        self._cors = self.gate.cors if self.gate.cors.is_set else None
         self._router = Router(settings.routes)
         self._store = MemoryStore(settings.resume.max_total_bytes)
 
@@ -40,14 +41,18 @@ class Gateway:
         metrics.replay_bytes.set_function(lambda: self._store.budget.used)
         self.recorder = Recorder(metrics, log)
         max_streams = settings.max_streams or streams_the_file_limit_allows()
-        resumption = Resumption(self._store, self.recorder, self._base_path + STREAMS_PATH.encode(), max_streams)
-        self.proxy = Proxy(settings, self._router, self.recorder, resumption, max_streams)
-        self.endpoints = Endpoints(self.recorder, resumption)
+        resumption = Resumption(
+            self._store, self.gate, self.recorder, self._base_path + STREAMS_PATH.encode(), max_streams
+        )
+        self.proxy = Proxy(settings, self._router, self.gate, self.recorder, resumption, max_streams)
+        self.endpoints = Endpoints(self.gate, self.recorder, resumption)
 
     async def close(self) -> None:
         self._store.close()
+        await self.gate.close()
         for route in self._router.routes:
-            await route.upstream.transport.aclose()
+            for upstream in route.upstreams:
+                await upstream.transport.aclose()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, self._trusted_proxies)
@@ -68,6 +73,7 @@ class Gateway:
             error = refusal.error
             dialect = spoken_by_caller(request.path[-PATH_END_BYTES:], request.by_name)
             request.response.send_whole(error.status, *error_answer(dialect, error, refusal.retry_after))
+            tally.caller = request.caller
             self.recorder.refused(tally, error)
         await request.response.over
 

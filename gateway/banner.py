@@ -5,22 +5,28 @@ import shlex
 
 import httpx
 
+from gateway.access.tokens import SAFE_SECRET_BYTES
 from gateway.proxy import streams_the_file_limit_allows
 from gateway.server import Server
-from gateway.settings import RouteSettings, Settings
+from gateway.settings import RouteSettings, Settings, secrets
 
 
 def routes(settings: Settings) -> list[str]:
     return [
         f"  route    {route.name}: {settings.base_path}{route.prefix}/ -> {_shown(route.upstreams[0].url)}"
         + (f" ({', '.join(route.models)})" if route.models else "")
+        + (", with a held key" if route.upstreams[0].holds_key else "")
         for route in settings.routes
     ]
 
 
 def for_serve(server: Server) -> str:
     route = server.settings.routes[0]
-    return _page(server, _curl(server.public.url + server.settings.base_path + route.prefix, route))
+    settings = server.settings
+    credential = None
+    if settings.auth and not route.anonymous:
+        credential = f"${settings.auth.keys[0].key_env}" if settings.auth.keys else "$TOKEN"
+    return _page(server, _curl(server.public.url + settings.base_path + route.prefix, route, credential))
 
 
 def for_demo(server: Server) -> str:
@@ -44,6 +50,9 @@ def _page(server: Server, *advice: str) -> str:
     ]
     if (settings.max_streams or 0) > allowed:
         lines.append(f"  warning  the open-file limit (ulimit -n) allows only {allowed} of max_streams")
+    jwt = settings.auth.jwt if settings.auth else None
+    if jwt and jwt.secret_env and len(secrets.from_variable(jwt.secret_env)) < SAFE_SECRET_BYTES:
+        lines.append(f"  warning  {jwt.secret_env} is under {SAFE_SECRET_BYTES} bytes, so a token can give it away")
     return "\n".join([*lines, "", "Try:", *(f"  {line}".rstrip() for line in advice), ""])
 
 
@@ -53,20 +62,27 @@ def _shown(url: httpx.URL) -> str:
     return str(url.copy_with(query=None, fragment=None)) + (f"?{query}" if query else "")
 
 
-def _curl(base: str, route: RouteSettings) -> str:
-    url = route.upstreams[0].url
+def _curl(base: str, route: RouteSettings, credential: str | None) -> str:
+    upstream = route.upstreams[0]
+    url = upstream.url
+
+    def key(header: str, variable: str | None) -> list[str]:
+        if credential:
+            return [f'"Authorization: Bearer {credential}"']
+        return [f'"{header} ${variable}"'] if variable and not upstream.holds_key else []
+
     model = next((name for name in route.models if not set(name) & set("*?[")), "MODEL")
     if route.stream_paths or route.done or route.preserve_host or route.dialect in ("generic", "ai-sdk-ui"):
         path = route.stream_paths[0].strip("/*") if route.stream_paths else ""
-        return f"curl -N {base}/{path.removeprefix(route.prefix[1:]).lstrip('/')}"
+        return " -H ".join([f"curl -N {base}/{path.removeprefix(route.prefix[1:]).lstrip('/')}", *key("", None)])
     if route.dialect == "anthropic" or url.host == "api.anthropic.com":
-        headers = ('"x-api-key: $ANTHROPIC_API_KEY"', "'anthropic-version: 2023-06-01'")
+        headers = (*key("x-api-key:", "ANTHROPIC_API_KEY"), "'anthropic-version: 2023-06-01'")
         return _post(f"{base}/v1/messages", _chat(model) | {"max_tokens": 256}, *headers)
     if route.dialect == "gemini" or (url.host == "generativelanguage.googleapis.com" and "openai" not in url.path):
         target = f"{base}/v1beta/models/{model}:streamGenerateContent?alt=sse"
-        return _post(target, {"contents": [{"parts": [{"text": "Hello"}]}]}, '"x-goog-api-key: $GEMINI_API_KEY"')
-    credentials = ['"Authorization: Bearer $OPENAI_API_KEY"'] if url.scheme == "https" else []
-    return _post(f"{base}/v1/chat/completions", _chat(model), *credentials)
+        return _post(target, {"contents": [{"parts": [{"text": "Hello"}]}]}, *key("x-goog-api-key:", "GEMINI_API_KEY"))
+    variable = "OPENAI_API_KEY" if url.scheme == "https" else None
+    return _post(f"{base}/v1/chat/completions", _chat(model), *key("Authorization: Bearer", variable))
 
 
 def _chat(model: str) -> dict[str, object]:

@@ -6,7 +6,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-_ROUTE_FLAGS = ("dialect", "preserve_host", "stream_paths", "done")
+_ROUTE_FLAGS = ("anonymous", "dialect", "preserve_host", "stream_paths", "done")
 _TOP_FLAGS = ("listen", "admin_listen", "base_path")
 
 
@@ -56,6 +56,8 @@ def _parser() -> argparse.ArgumentParser:
     for command in (serve, check):
         command.add_argument("--base-path", metavar="PATH", help="the path that a front proxy serves it under")
         route = command.add_argument_group("with --to")
+        route.add_argument("--api-key-env", metavar="NAME", help="hold the provider's key that this variable has")
+        route.add_argument("--anonymous", action="store_const", const=True, help="ask callers for no credential")
         route.add_argument("--dialect", metavar="NAME", help="the upstream's API, where its paths do not tell")
         route.add_argument(
             "--preserve-host", action="store_const", const=True, help="keep Host, and add X-Forwarded-For and -Proto"
@@ -81,8 +83,11 @@ def _settings_from(args: argparse.Namespace, parser: argparse.ArgumentParser) ->
     if "heartbeat" in given:
         flags["stream"] = {"heartbeat": given["heartbeat"]}
     route = {name: given[name] for name in _ROUTE_FLAGS if name in given}
+    upstream = {name: given[name] for name in ("api_key_env",) if name in given}
     if "to" in given:
-        flags["routes"] = [route | {"upstreams": [{"url": given["to"]}]}]
-    elif route:
-        parser.error(f"--{next(iter(route)).replace('_', '-')} goes with --to; in a file it is a route's setting")
+        flags["routes"] = [route | {"upstreams": [upstream | {"url": given["to"]}]}]
+    elif route or upstream:
+        parser.error(
+            f"--{next(iter(route | upstream)).replace('_', '-')} goes with --to; in a file it is a route's setting"
+        )
     return flags

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from importlib.resources import files
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
@@ -12,7 +13,8 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route, Router
 from starlette.types import Message, Receive, Scope, Send
 
-from gateway.access.credentials import fingerprint
+from gateway.access.gate import Gate
+from gateway.downstream.body import Body, BodyBudget, CallerLeft
 from gateway.downstream.request import Request
 from gateway.failures import Refusal
 from gateway.resume.service import Resumption
@@ -21,6 +23,7 @@ from gateway.telemetry.recorder import Recorder
 
 STREAMS_PATH = f"{OWN_PREFIX}/streams/"
 
+_MAX_TOKEN_REQUEST_BYTES = 16 * 1024
 _REQUEST = "gateway.request"
 _NO_STORE = {"cache-control": "no-store"}
 
@@ -35,12 +38,12 @@ class _ForStream:
         request: Request = scope[_REQUEST]
         if request.method not in self._by_method:
             raise HTTPException(405)
-        request.owner = fingerprint(request)
         await self._by_method[request.method](request, scope["path_params"]["id"].encode())
 
 
 class Endpoints:
-    def __init__(self, recorder: Recorder, resumption: Resumption) -> None:
+    def __init__(self, gate: Gate, recorder: Recorder, resumption: Resumption) -> None:
+        self._gate = gate
         self.ready = True
         self._recorder = recorder
         self._client = files("gateway").joinpath("web/client.js").read_bytes()
@@ -51,6 +54,7 @@ class Endpoints:
             [
                 *probes,
                 Route(f"{OWN_PREFIX}/client.js", self._client_js),
+                Route(f"{OWN_PREFIX}/tokens", self._tokens, methods=["POST"]),
                 Route(STREAMS_PATH + "{id}", _ForStream(GET=resumption.serve_stream, DELETE=resumption.erase)),
                 Route(STREAMS_PATH + "{id}/cancel", _ForStream(POST=resumption.cancel)),
             ],
@@ -84,6 +88,14 @@ class Endpoints:
     async def _ready(self, request: WebRequest) -> Response:
         status, code = ("ready", 200) if self.ready else ("draining", 503)
         return JSONResponse({"status": status}, code, headers=_NO_STORE)
+
+    async def _tokens(self, web_request: WebRequest) -> Response:
+        request: Request = web_request.scope[_REQUEST]
+        await self._gate.authenticate(request)
+        body = Body(BodyBudget(_MAX_TOKEN_REQUEST_BYTES, None))
+        with suppress(CallerLeft):
+            await body.read(request, web_request.receive)
+        return JSONResponse(self._gate.mint(request, body.data), headers=_NO_STORE)
 
     async def _client_js(self, request: WebRequest) -> Response:
         headers = {"cache-control": "no-cache", "etag": self._client_tag, "access-control-allow-origin": "*"}

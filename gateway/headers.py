@@ -1,6 +1,8 @@
 """HTTP header lists, as ASGI has them: bytes, names in lower case, repeats kept."""
 
+import re
 from collections.abc import Iterable
+from functools import lru_cache
 
 Headers = list[tuple[bytes, bytes]]
 
@@ -18,6 +20,15 @@ HOP_BY_HOP = frozenset(
         b"upgrade",
     }
 )
+
+
+_CREDENTIAL_WORDS = re.compile(rb"auth|key|token|secret")
+
+
+@lru_cache(maxsize=128)
+def is_credential(name: bytes) -> bool:
+    """Cookies aside, which each use treats in its own way."""
+    return name != b"idempotency-key" and _CREDENTIAL_WORDS.search(name) is not None
 
 
 def tokens(value: bytes) -> list[bytes]:

@@ -1,13 +1,15 @@
 """A request's phases: route, admit, open upstream, relay, record."""
 
 import resource
+from collections.abc import Callable
 
 from starlette.types import Receive
 
-from gateway.access.credentials import fingerprint
+from gateway.access import held_keys
+from gateway.access.gate import Gate, owner_of
 from gateway.dialects.generic import Generic
 from gateway.downstream.body import Body, BodyBudget, CallerLeft
-from gateway.downstream.peek import peek
+from gateway.downstream.peek import decoded, peek
 from gateway.downstream.request import Request
 from gateway.failures import Failure, Outcome, Refusal
 from gateway.headers import tokens
@@ -34,9 +36,17 @@ def streams_the_file_limit_allows() -> int:
 
 class Proxy:
     def __init__(
-        self, settings: Settings, router: Router, recorder: Recorder, resumption: Resumption, max_streams: int
+        self,
+        settings: Settings,
+        router: Router,
+        gate: Gate,
+        recorder: Recorder,
+        resumption: Resumption,
+        max_streams: int,
     ) -> None:
-        self.streams: set[Stream] = set()
+        self.streams: dict[Stream, Callable[[Tally], None] | None] = {}
+        """Each with what gives back its caller's slot."""
+        self._gate = gate
         self._max_streams = max_streams
         self._router = router
         self._recorder = recorder
@@ -47,9 +57,9 @@ class Proxy:
         """Returns once the answer is under way. Raises a Refusal."""
         body, relayed = Body(self._budget), False
         try:
-            call = await self._route(request, receive, body, tally)
+            call, plain_body = await self._route(request, receive, body, tally)
             if b"last-event-id" not in request.by_name or not await self._serve_comeback(request, tally):
-                relayed = await self._admit(call, tally)
+                relayed = await self._admit(call, plain_body, tally)
         except CallerLeft:
             pass
         finally:
@@ -60,19 +70,31 @@ class Proxy:
         for stream in list(self.streams):
             stream.stop(_SHUTDOWN)
 
-    async def _route(self, request: Request, receive: Receive, body: Body, tally: Tally) -> Call:
+    async def _route(self, request: Request, receive: Receive, body: Body, tally: Tally) -> tuple[Call, bytes]:
+        """Also returns the decoded body."""
         routes, rest = self._router.by_path(request.path)
         tally.route = routes[0].name if len(routes) == 1 else ""
         _check_protocol(request)
+        # As much as can be, before the body: a stranger or a full gateway must not fill memory.
+        if not any(route.anonymous for route in routes):
+            await self._gate.authenticate(request)
         if b"last-event-id" not in request.by_name and b"idempotency-key" not in request.by_name:
-            self._check_room()  # Early, so that a full gateway reads no bodies.
+            self._check_room()
+
         await body.read(request, receive)
-        fields = await peek(request, body.data, self._budget.max_request_bytes)
-        model = model_in_path(request.method, rest) or as_text(fields.model) or None
+        plain_body = await decoded(request, body.data, self._budget.max_request_bytes)
+        peeked = peek(plain_body, request.header(b"content-type"))
+        model = model_in_path(request.method, rest) or as_text(peeked.model) or None
         route = by_model(routes, model)
         tally.route = route.name
         tally.note_model(model)
-        return Call(request, route, rest, body, fields.stream)
+        if not route.anonymous:
+            await self._gate.authenticate(request)
+            tally.caller = request.caller
+        if route.holds_key:
+            held_keys.check_use(request, route, rest, self._gate.cors)
+            held_keys.check_body(request, route, rest, plain_body, peeked)
+        return Call(request, route, rest, body, peeked.stream), plain_body
 
     async def _serve_comeback(self, request: Request, tally: Tally) -> bool:
         """Answer a reconnect to a stream of ours. False if the Last-Event-ID is the upstream's."""
@@ -81,23 +103,22 @@ class Proxy:
             request.response.send_whole(200, stream_headers(Generic.stream_headers()), b"")
             self._recorder.count_request(tally.route, 200)
             return True
-        request.owner = fingerprint(request)
         return await self._resumption.serve_cursor(request)
 
-    async def _admit(self, call: Call, tally: Tally) -> bool:
+    async def _admit(self, call: Call, plain_body: bytes, tally: Tally) -> bool:
         """Start a generation, unless this request has had one. Returns whether it did."""
         request, claim = call.request, None
         if wish := take_wish(call):
             call.resumable = True
-            request.owner = fingerprint(request)
-            claim = claim_for(call, wish.key, request.owner) if wish.key else None
+            claim = claim_for(call, wish.key, owner_of(request)) if wish.key else None
             if claim and await self._resumption.serve_repeat(request, wish, claim):
                 return False
         self._check_room()
         if request.response.over.done():
             raise CallerLeft
+        release = self._gate.take_slot(call, plain_body)
         stream = Stream(call, tally, self._on_end)
-        self.streams.add(stream)
+        self.streams[stream] = release
         self._recorder.opened(tally)
         if wish:
             await self._resumption.begin(call, stream, wish, claim)
@@ -111,7 +132,8 @@ class Proxy:
             raise Refusal(503, "overloaded", message, retry_after=1)
 
     def _on_end(self, stream: Stream) -> None:
-        self.streams.discard(stream)
+        if release := self.streams.pop(stream):
+            release(stream.tally)
         self._recorder.closed(stream.tally)
 
 

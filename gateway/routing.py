@@ -8,7 +8,7 @@ from urllib.parse import unquote
 from gateway.dialects import DIALECTS
 from gateway.failures import Refusal
 from gateway.settings import RouteSettings
-from gateway.upstream.forwarding import Upstream
+from gateway.upstream.forwarding import Upstream, is_plain_path
 
 _DEPLOYMENT = re.compile(rb"/deployments/([^/]+)/")
 _MODEL_METHOD = re.compile(rb"/models/([^/:]+):\w+$")
@@ -28,15 +28,31 @@ class Route:
         self.dialect = DIALECTS.get(settings.dialect)
         self.done = settings.done.encode() if settings.done else None
         self.models = _any_of(settings.models)
-        self.upstream = Upstream(settings.upstreams[0], preserve_host=settings.preserve_host)
+        self.anonymous = settings.anonymous
+        self.upstreams = [Upstream(upstream, settings) for upstream in settings.upstreams]
+        self.holds_key = any(upstream.custody for upstream in self.upstreams)
+        allowed = [f"/{path.strip('/')}".rstrip("/") for path in settings.allow_paths]
+        self._allow_paths = _any_of(f"{path}{below}" for path in allowed for below in ("", "/*"))
         self._stream_paths = _any_of(f"/{path.strip('/')}" for path in settings.stream_paths)
 
+    def takes(self, model: str) -> bool:
+        return self.models is None or self.models.match(model) is not None
+
+    def redacted(self, error: bytes) -> bytes:
+        for upstream in self.upstreams:
+            error = upstream.custody.redacted(error) if upstream.custody else error
+        return error
+
     def always_streams(self, rest: bytes) -> bool:
-        """Whether `stream_paths` has this path, with or without the route's prefix."""
-        paths = self._stream_paths
-        return paths is not None and any(
-            paths.match(path.rstrip(b"/").decode("latin-1") or "/") for path in (rest, self.prefix + rest)
-        )
+        return self._stream_paths is not None and self._lists(self._stream_paths, rest)
+
+    def allows(self, rest: bytes) -> bool:
+        """Whether `allow_paths` has this path, or one above it."""
+        return self._allow_paths is not None and is_plain_path(rest) and self._lists(self._allow_paths, rest)
+
+    def _lists(self, paths: re.Pattern[str], rest: bytes) -> bool:
+        """People write a route's paths with its prefix or without."""
+        return any(paths.match(path.rstrip(b"/").decode("latin-1") or "/") for path in (rest, self.prefix + rest))
 
 
 def below(prefix: bytes, path: bytes) -> bytes | None:
@@ -63,7 +79,7 @@ class Router:
 
 def by_model(routes: list[Route], model: str | None) -> Route:
     for route in routes:
-        if route.models is None or (model is not None and route.models.match(model)):
+        if route.models is None or (model is not None and route.takes(model)):
             return route
     if model is None:
         return routes[0]

@@ -62,5 +62,5 @@ async def running(settings: Settings, log: Log) -> AsyncIterator[Server]:
         stack.callback(gateway.proxy.stop_all)
         stack.callback(asyncio.create_task(gateway.recorder.watch_loop_lag()).cancel)
         await admin.start(gateway.endpoints.admin)
-        await public.start(gateway, on_refusal=lambda status: gateway.recorder.count_request("", status))
+        await public.start(gateway, on_refusal=gateway.recorder.count_refusal)
         yield Server(settings, gateway, public, admin)

@@ -1,3 +1,6 @@
+import asyncio
+import functools
+import inspect
 import itertools
 import logging
 import os
@@ -12,6 +15,7 @@ from gateway.demo.api import serve_fake_api
 from gateway.server import running
 from gateway.settings import load_settings
 from gateway.telemetry.log import Log
+from tests.harness.credentials import VARIABLES
 from tests.harness.gateway import Running, start_process
 from tests.harness.wire import Upstream
 
@@ -19,6 +23,21 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 
 _numbers = itertools.count()
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if inspect.iscoroutinefunction(item.obj):
+            item.obj = _with_deadline(item.obj)
+
+
+def _with_deadline(test):
+    @functools.wraps(test)
+    async def timed(**fixtures):
+        async with asyncio.timeout(float(os.environ.get("TEST_SECONDS", 120))):
+            await test(**fixtures)
+
+    return timed
 
 
 @pytest.fixture
@@ -122,3 +141,9 @@ def launch(stack, tmp_path):
         return gateway
 
     return start
+
+
+@pytest.fixture
+def secrets(monkeypatch):
+    for name, value in VARIABLES.items():
+        monkeypatch.setenv(name, value)

@@ -5,8 +5,6 @@ import signal
 import sys
 import zipfile
 
-import pytest
-
 from gateway.demo.script import ANSWER
 from tests.harness import until
 from tests.harness.events import DONE, HELLO, last_error
@@ -106,7 +104,6 @@ async def test_a_killed_process_resets_its_http_1_0_callers(launch, upstream):
     assert caller.ending == "reset"
 
 
-@pytest.mark.timeout(300)
 async def test_the_demo_runs_from_a_built_wheel(launch, tmp_path):
     code, _, errors = await run(sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path, cwd=ROOT)
     assert code == 0, errors

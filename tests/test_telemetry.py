@@ -60,7 +60,7 @@ async def test_tokens_are_counted_whether_the_answer_streams_or_not(serve, fake_
 
 
 async def test_no_secret_reaches_the_log_the_metrics_or_the_start_up_text(launch, upstream):
-    gateway = await launch("serve", "--to", f"{upstream.url}/?key=SECRET")
+    gateway = await launch("serve", "--to", f"{upstream.url}/?key=SECRET", "--anonymous")
     secrets = {"authorization": "Bearer SECRET", "cookie": "s=SECRET", "x-api-key": "SECRET"}
     for answer in (b'data: {"error":{"message":"bad key SECRET"}}\n\n', chunk("SECRET")):
         await gateway.call("/v1/completions?key=SECRET", {"prompt": "SECRET"}, secrets)

@@ -12,6 +12,17 @@ class Cors:
     def __init__(self, origins: list[str]) -> None:
         self._named = {origin.encode() for origin in origins} - {b"*"}
         self._any = "*" in origins
+        self.is_set = bool(origins)
+
+    def names(self, origin: bytes) -> bool:
+        return origin in self._named
+
+    def vouches_for(self, request: Request) -> bool:
+        """Whether the page behind a request is one of ours, so that its cookies may count."""
+        origin = request.by_name.get(b"origin")
+        if origin is None:
+            origin = b"/".join(request.header(b"referer").split(b"/", 3)[:3])
+        return request.header(b"sec-fetch-site") == b"same-origin" or self.names(origin)
 
     def answer_preflight(self, request: Request) -> Headers | None:
         """The headers of a 204, if the request is a preflight. Raises for a page that is not welcome."""

@@ -1,18 +1,9 @@
 """Telling a request's credentials from the rest of it."""
 
 import hashlib
-import re
-from functools import lru_cache
 
 from gateway.downstream.request import Request
-
-_CREDENTIAL_WORDS = re.compile(rb"auth|key|token|secret")
-
-
-@lru_cache(maxsize=512)
-def is_credential(header_name: bytes) -> bool:
-    """Cookies aside, which each use treats in its own way."""
-    return header_name != b"idempotency-key" and _CREDENTIAL_WORDS.search(header_name) is not None
+from gateway.headers import is_credential
 
 
 def without_scheme(value: bytes) -> bytes:

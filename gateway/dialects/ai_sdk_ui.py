@@ -19,7 +19,7 @@ class AiSdkUi(Dialect):
 
     def _on_payload(self, payload: Payload) -> None:
         if as_text(payload.get("type")).endswith("-delta"):
-            self._on_token()
+            self._on_token(payload.get("delta"))
 
     def error_frame(self, error: Error, events: int) -> bytes:
         return b"data: %b\n\n" % dumps({"type": "error", "errorText": error.message})

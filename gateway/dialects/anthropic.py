@@ -2,24 +2,19 @@
 
 import re
 
-from gateway.dialects.base import Dialect, Marks, Payload
+from gateway.dialects.base import ERROR_TYPES, Dialect, Marks, Payload
 from gateway.failures import Error
 from gateway.jsontext import as_object, as_text
 
-_ERROR_TYPES = {
-    401: "authentication_error",
-    403: "permission_error",
-    404: "not_found_error",
-    413: "request_too_large",
-    429: "rate_limit_error",
-    529: "overloaded_error",
-}
+_ERROR_TYPES = ERROR_TYPES | {404: "not_found_error", 413: "request_too_large", 529: "overloaded_error"}
 
 
 class Anthropic(Dialect):
     name = "anthropic"
     provider = "anthropic"
     stream_path = re.compile(rb"/v1/messages/?$|/publishers/anthropic/.*:(?:streamR|r)awPredict$")
+    api_path = re.compile(rb"/messages/count_tokens$")
+    key_header = b"x-api-key"
     request_header = b"anthropic-version"
     marks = Marks(b"message_", b"rror")
     # Unlike OpenAI's, Anthropic's `input_tokens` leaves cached tokens out.
@@ -36,9 +31,10 @@ class Anthropic(Dialect):
                 self._on_usage(as_object(payload.get("message")).get("usage"))
             case "content_block_start":
                 if as_text(as_object(payload.get("content_block")).get("type")).endswith("tool_use"):
-                    self._on_token()
+                    self._on_token("")
             case "content_block_delta":
-                self._on_token()
+                delta = as_object(payload.get("delta"))
+                self._on_token(delta.get("text") or delta.get("thinking"))
             case "message_delta":
                 self._on_usage(payload.get("usage"))
             case "message_stop":

@@ -13,6 +13,8 @@ from gateway.sse.framing import EventFramer, Framer
 
 DONE = b"[DONE]"
 
+ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+
 Payload = dict[str, Any]
 
 # The count of a field in a JSON answer. Inside model text the quotes would be escaped.
@@ -57,6 +59,7 @@ class Dialect:
     """Further paths of the same API, whose errors and usage have the same shape."""
     request_header: ClassVar[bytes | None] = None
     """A header that only this API's callers send."""
+    key_header: ClassVar[bytes] = b"authorization"
     response_header: ClassVar[tuple[bytes, bytes] | None] = None
     """A header by which an answer declares this dialect."""
 
@@ -79,6 +82,7 @@ class Dialect:
         self.done = done
         self.worth_reading: Callable[[bytes], object] = len
         self.has_token = False
+        self.first_text_bytes = 0
         self.complete = False
         self.failure: Failure | None = None
         self._usage: dict[str, int] = {}
@@ -142,9 +146,11 @@ class Dialect:
     def _on_done(self) -> None:
         """`data: [DONE]` has passed."""
 
-    def _on_token(self) -> None:
-        self.has_token = True
-        self.worth_reading = self.marks.found_in
+    def _on_token(self, content: object) -> None:
+        if not self.has_token:
+            self.has_token = True
+            self.first_text_bytes = len(as_text(content).encode(errors="replace"))
+            self.worth_reading = self.marks.found_in
 
     def _on_usage(self, usage: object) -> None:
         if isinstance(usage, dict):
@@ -199,7 +205,8 @@ class Dialect:
 
     @classmethod
     def error_object(cls, error: Error) -> Payload:
-        kind = error.type or ("server_error" if error.status >= 500 else "invalid_request_error")
+        general = "server_error" if error.status >= 500 else "invalid_request_error"
+        kind = error.type or ERROR_TYPES.get(error.status, general)
         return {"error": {"message": error.message, "type": kind, "param": None, "code": error.code}}
 
     def error_frame(self, error: Error, events: int) -> bytes:

@@ -23,8 +23,8 @@ class Gemini(Dialect):
     provider = "gcp.gemini"
     operation = "generate_content"
     stream_path = re.compile(rb":streamGenerateContent$")
-    api_path = re.compile(rb":generateContent$")
-    request_header = b"x-goog-api-key"
+    api_path = re.compile(rb":(?:generateContent|countTokens|embedContent|batchEmbedContents|predict)$")
+    request_header = key_header = b"x-goog-api-key"
     takes_ids = False
     # Every event restates the usage, and each holds many tokens, so all are read.
     marks = Marks(b"")
@@ -44,8 +44,8 @@ class Gemini(Dialect):
         self._on_usage(payload.get("usageMetadata"))
         finished = self._finished = self._finished or {}
         for candidate in as_objects(payload.get("candidates")):
-            if not self.has_token and _holds_token(candidate):
-                self._on_token()
+            if not self.has_token and (token := _token_in(candidate)):
+                self._on_token(token)
             index = str(candidate.get("index") or 0)
             finished[index] = bool(candidate.get("finishReason")) or finished.get(index, False)
         if as_object(payload.get("promptFeedback")).get("blockReason"):
@@ -73,6 +73,6 @@ class Gemini(Dialect):
         return dumps(self.error_object(error)) + b"\n"
 
 
-def _holds_token(candidate: Payload) -> bool:
+def _token_in(candidate: Payload) -> object:
     parts = as_objects(as_object(candidate.get("content")).get("parts"))
-    return any(part.get(field) for part in parts for field in _TOKEN_FIELDS)
+    return next(filter(None, (part.get(field) for part in parts for field in _TOKEN_FIELDS)), None)

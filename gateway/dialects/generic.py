@@ -14,7 +14,7 @@ class Generic(Dialect):
 
     def read(self, event: bytes) -> None:
         if not self.has_token and self._holds_data(event):
-            self.has_token = True
+            self.has_token, self.first_text_bytes = True, len(event)
             # The cheapest test that every spelling of the line passes; `read` then makes sure.
             self.worth_reading = Marks(*[re.escape(_field(self.done)[1])] if self.done else []).found_in
         if self.done and _field(self.done) in map(_field, event.removeprefix(BOM).splitlines()):

@@ -53,10 +53,12 @@ class Ollama(JsonLines):
 
     def _on_payload(self, payload: Payload) -> None:
         message = as_object(payload.get("message"))
-        if any(map(payload.get, ("response", "thinking"))) or any(
-            map(message.get, ("content", "thinking", "tool_calls"))
-        ):
-            self._on_token()
+        contents = (
+            *map(payload.get, ("response", "thinking")),
+            *map(message.get, ("content", "thinking", "tool_calls")),
+        )
+        if token := next(filter(None, contents), None):
+            self._on_token(token)
         if payload.get("done") is True:
             self._on_usage(payload)
             self.complete = True

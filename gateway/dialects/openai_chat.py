@@ -37,8 +37,8 @@ class OpenAIChat(Dialect):
         self._on_usage(payload.get("usage") or as_object(payload.get("x_groq")).get("usage"))
         finished = self._finished = self._finished or {}
         for choice in as_objects(payload.get("choices")):
-            if not self.has_token and _holds_token(choice):
-                self._on_token()
+            if not self.has_token and (token := _token_in(choice)):
+                self._on_token(token)
             index = str(choice.get("index") or 0)
             reason = as_text(choice.get("finish_reason"))
             finished[index] = bool(reason) or finished.get(index, False)
@@ -49,5 +49,5 @@ class OpenAIChat(Dialect):
         self.complete = self._done_seen or (bool(finished) and all(finished.values()))
 
 
-def _holds_token(choice: Payload) -> bool:
-    return bool(choice.get("text")) or any(map(as_object(choice.get("delta")).get, _TOKEN_FIELDS))
+def _token_in(choice: Payload) -> object:
+    return choice.get("text") or next(filter(None, map(as_object(choice.get("delta")).get, _TOKEN_FIELDS)), None)

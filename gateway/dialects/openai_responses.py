@@ -31,7 +31,7 @@ class OpenAIResponses(Dialect):
         response = as_object(payload.get("response"))
         self._on_usage(response.get("usage"))
         if kind.endswith(".delta"):
-            self._on_token()
+            self._on_token(payload.get("delta"))
         elif kind == "response.created":
             self._created = True
         elif kind in ("response.completed", "response.incomplete"):

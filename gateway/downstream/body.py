@@ -1,8 +1,5 @@
 """Reading a request's body, within the limits for one and for all together."""
 
-from collections.abc import AsyncIterator
-
-import httpx
 from starlette.types import Receive
 
 from gateway.downstream.request import Request
@@ -13,7 +10,7 @@ class CallerLeft(Exception):
     """The connection closed before the whole body had come."""
 
 
-class Body(httpx.AsyncByteStream):
+class Body:
     """Counts against the budget until it is released."""
 
     def __init__(self, budget: "BodyBudget") -> None:
@@ -42,9 +39,6 @@ class Body(httpx.AsyncByteStream):
     def release(self) -> None:
         self._budget.held -= self._size
         self._size, self.data = 0, b""
-
-    async def __aiter__(self) -> AsyncIterator[bytes]:
-        yield self.data
 
 
 class BodyBudget:

@@ -13,6 +13,7 @@ from uvicorn.config import Config
 from uvicorn.server import ServerState
 
 from gateway.downstream.protocol import GatewayProtocol
+from gateway.failures import Error
 from gateway.settings.values import Address
 
 _BACKLOG = 4096
@@ -57,7 +58,7 @@ class Listener:
         """Whether any response is still under way."""
         return any(connection.busy for connection in self._connections)
 
-    async def start(self, app: ASGIApp, on_refusal: Callable[[int], None] = lambda status: None) -> None:
+    async def start(self, app: ASGIApp, on_refusal: Callable[[Error], None] = lambda error: None) -> None:
         # Spelled out, so that no environment variable or installed package changes how it runs.
         config = Config(
             app,

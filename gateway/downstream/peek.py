@@ -1,4 +1,4 @@
-"""One look into a request body, for `model` and `stream`. The body itself is never changed."""
+"""One look into a request body, for the few fields that the gateway acts on."""
 
 import asyncio
 import re
@@ -6,11 +6,14 @@ from typing import Any
 
 import msgspec
 
-from gateway.compression import CorruptData, Decoder, decoder_for
+from gateway.compression import CorruptData, decoder_for
 from gateway.downstream.body import too_large
+from gateway.downstream.fields import fields_of, is_form
 from gateway.downstream.request import Request
 from gateway.failures import Refusal
 from gateway.jsontext import as_object, loads
+
+_MAX_MODEL_BYTES = 1024
 
 
 class Peek(msgspec.Struct, gc=False):
@@ -19,30 +22,14 @@ class Peek(msgspec.Struct, gc=False):
 
 
 _decode = msgspec.json.Decoder(Peek).decode
-# Content-Type is no guide: `curl -d` calls JSON a form.
 _begins_like_json = re.compile(rb"(?:\xef\xbb\xbf)?\s*\{").match
-_BOUNDARY = re.compile(rb'multipart/form-data\s*;.*?boundary="?([^";]+)', re.IGNORECASE)
-_MODEL_PART = re.compile(
-    rb'(?:\r\n[^\r\n]+){0,4}?\r\ncontent-disposition:\s*form-data;\s*name=(?:"model"|model)'
-    rb"(?:\r\n[^\r\n]+){0,4}\r\n\r\n([^\r\n]*)",
-    re.IGNORECASE,
-)
-_MODEL_PART_BYTES = 1024
-# As in Starlette's own form parser.
-_MAX_PARTS = 1000
 
 
-async def peek(request: Request, body: bytes, max_bytes: int) -> Peek:
-    if body and (decoder := decoder_for(request.header(b"content-encoding"))):
-        body = await _decoded(decoder, body, max_bytes)
-    if _begins_like_json(body):
-        return _peek_json(body)
-    if boundary := _BOUNDARY.match(request.header(b"content-type")):
-        return Peek(model=_model_field(body, b"--" + boundary[1].strip()))
-    return Peek()
-
-
-async def _decoded(decoder: Decoder, body: bytes, max_bytes: int) -> bytes:
+async def decoded(request: Request, body: bytes, max_bytes: int) -> bytes:
+    """The body without its Content-Encoding, where that is one we know."""
+    decoder = decoder_for(request.header(b"content-encoding"))
+    if decoder is None:
+        return body
     pieces, size = [], 0
     try:
         for piece in decoder.pieces(body):
@@ -56,20 +43,14 @@ async def _decoded(decoder: Decoder, body: bytes, max_bytes: int) -> bytes:
     return b"".join(pieces)
 
 
-def _peek_json(body: bytes) -> Peek:
+def peek(body: bytes, content_type: bytes) -> Peek:
+    if is_form(content_type):
+        field = next((field for field in fields_of(body, content_type) or () if field.name == "model"), None)
+        return Peek(field and body[field.start : field.end][:_MAX_MODEL_BYTES].decode(errors="replace"))
+    # Otherwise Content-Type is no guide: `curl -d` calls JSON a form.
+    if not _begins_like_json(body):
+        return Peek()
     try:
         return _decode(body)
     except (ValueError, RecursionError):
-        fields = as_object(loads(body))
-        return Peek(fields.get("model"), fields.get("stream"))
-
-
-def _model_field(body: bytes, delimiter: bytes) -> str | None:
-    position = 0
-    for _ in range(_MAX_PARTS):
-        if (found := body.find(delimiter, position)) < 0:
-            break
-        position = found + len(delimiter)
-        if part := _MODEL_PART.match(body, position, position + _MODEL_PART_BYTES):
-            return part[1].decode(errors="replace")
-    return None
+        return Peek(*map(as_object(loads(body)).get, Peek.__struct_fields__))

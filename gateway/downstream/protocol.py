@@ -48,7 +48,7 @@ class _Refused(Exception):
 
 
 class GatewayProtocol(HttpToolsProtocol):
-    def __init__(self, config: Config, state: ServerState, on_refusal: Callable[[int], None]) -> None:
+    def __init__(self, config: Config, state: ServerState, on_refusal: Callable[[Error], None]) -> None:
         super().__init__(config, state, {})
         self._on_refusal = on_refusal
         self._phase = _Phase.IDLE
@@ -214,7 +214,7 @@ class GatewayProtocol(HttpToolsProtocol):
             headers, body = error_answer(dialect, error)
             headers += [*self.server_state.default_headers, (b"connection", b"close")]
             self.transport.write(serialize(status_line(error.status), headers) + body)
-            self._on_refusal(error.status)
+            self._on_refusal(error)
         self._linger()
 
     def _linger(self) -> None:

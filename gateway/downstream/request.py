@@ -11,6 +11,7 @@ from urllib.parse import unquote_to_bytes
 from starlette.requests import cookie_parser
 from starlette.types import Scope
 
+from gateway.access.caller import Caller
 from gateway.downstream.response import Response
 from gateway.headers import Headers, joined, tokens
 
@@ -53,11 +54,11 @@ class Request:
         "address",
         "arrived",
         "by_name",
+        "caller",
         "headers",
         "id",
         "is_for_gateway",
         "method",
-        "owner",
         "path",
         "peer",
         "query",
@@ -77,8 +78,8 @@ class Request:
         self.by_name: dict[bytes, bytes] = dict(self.headers)
 
         self.is_for_gateway = False
-        self.owner = b""
-        """Whose resumable streams it may read."""
+        self.caller: Caller | None = None
+        """Set once it has proved itself."""
 
         given_id = self.header(b"x-request-id")
         self.id = given_id.decode() if _is_safe_id(given_id) else f"{random.getrandbits(64):016x}"
@@ -119,6 +120,15 @@ class Request:
     def cookie(self, name: str) -> bytes:
         jar = b"; ".join(value for key, value in self.headers if key == b"cookie")
         return cookie_parser(jar.decode("latin-1")).get(name, "").encode("latin-1", "replace")
+
+    def take_cookie(self, name: str) -> bytes:
+        if b"cookie" not in self.by_name or not (value := self.cookie(name)):
+            return b""
+        pairs = [pair.strip() for key, jar in self.headers if key == b"cookie" for pair in jar.split(b";")]
+        self.take_header(b"cookie")
+        if others := b"; ".join(pair for pair in pairs if pair.partition(b"=")[0].strip() != name.encode()):
+            self.headers.append((b"cookie", others))
+        return value
 
     @property
     def declares_body(self) -> bool:

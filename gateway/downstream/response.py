@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from gateway.downstream.protocol import GatewayProtocol
 
 _STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}".encode() for status in HTTPStatus}
+# Told to wait longer, OpenAI's and Anthropic's SDKs may try again at once.
+_LONGEST_SDK_WAIT = 60
 
 
 def status_line(status: int) -> bytes:
@@ -32,6 +34,10 @@ def error_answer(dialect: type[Dialect], error: Error, retry_after: int | None =
     headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
     if retry_after is not None:
         headers.append((b"retry-after", b"%d" % retry_after))
+        if retry_after > _LONGEST_SDK_WAIT:
+            headers.append((b"x-should-retry", b"false"))
+    if error.status == 401:
+        headers.append((b"www-authenticate", b"Bearer"))
     return headers, body
 
 

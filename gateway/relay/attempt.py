@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from functools import partial
 from time import monotonic
 from typing import Protocol, cast
 
@@ -10,12 +11,14 @@ import httpx
 from gateway.alarm import Alarm
 from gateway.compression import decoder_for
 from gateway.dialects.base import Dialect
-from gateway.failures import Failure, Outcome
+from gateway.failures import Error, Failure, Outcome
 from gateway.headers import HOP_BY_HOP, Headers, end_to_end, joined, tokens
+from gateway.jsontext import dumps
 from gateway.relay.call import Call
 from gateway.relay.seam import Head
 from gateway.sse.framing import Framer
-from gateway.upstream.body import DecodedBody, PushBody, Valve
+from gateway.upstream.body import Consumer, DecodedBody, Gatherer, PushBody, Valve
+from gateway.upstream.forwarding import Upstream
 
 logger = logging.getLogger(__name__)
 
@@ -26,6 +29,7 @@ _SNIFF_BYTES = 1024
 
 _NOT_ON_A_STREAM = HOP_BY_HOP | {b"content-length", b"content-encoding", b"cache-control", b"x-accel-buffering"}
 _BROKE_OFF = Failure(Outcome.UPSTREAM_TRUNCATED, "The upstream's connection broke before the answer was complete.")
+_KEY_REFUSED = Error(401, "upstream_key_refused", "The upstream refused the key that the gateway holds for it.")
 
 
 class Receiver(Protocol):
@@ -38,6 +42,9 @@ class Receiver(Protocol):
 
     def write(self, data: bytes, events: int) -> None: ...
 
+    def refuse(self, head: Head, body: bytes) -> None:
+        """A whole answer with an error status, in place of the other three."""
+
     def end(self, failure: Failure | None, tail: bytes = b"") -> None:
         """`failure` is None if the body ended cleanly. `tail` is what it left unfinished."""
 
@@ -48,15 +55,19 @@ class Attempt:
         "_body",
         "_call",
         "_framer",
+        "_gatherer",
         "_omits_blank_lines",
         "_paused",
         "_receiver",
         "_task",
         "_undecided",
+        "_upstream",
     )
 
-    def __init__(self, call: Call, receiver: Receiver) -> None:
+    def __init__(self, call: Call, upstream: Upstream, receiver: Receiver) -> None:
         self._call = call
+        self._upstream = upstream
+        self._gatherer: Gatherer | None = None
         self._receiver = receiver
         self._body: Valve | None = None
         self._framer: Framer | None = None
@@ -83,15 +94,19 @@ class Attempt:
             task.cancel()
         if self._body:
             self._body.close()
+        if self._gatherer:
+            self._gatherer.close()
         if self._alarm:
             self._alarm.close()
         framer, self._framer = self._framer, None
         return bytes(framer.held) if framer and not framer.overflowed else b""
 
     async def _open(self) -> None:
-        call, upstream = self._call, self._call.route.upstream
+        call, upstream = self._call, self._upstream
         try:
-            request = upstream.build_request(call.request, call.upstream_path, call.body)
+            request = upstream.build_request(
+                call.request, upstream.path_for(call.rest), call.error_dialect, call.body.data, call.body.release
+            )
             response = await upstream.transport.handle_async_request(request)
             self._task = None
             self._on_response(response)
@@ -114,22 +129,40 @@ class Attempt:
         named = dict(headers)
         if len(named) < len(headers):
             headers = _without_repeated_singletons(headers)
+        custody = self._upstream.custody
+        if custody:
+            headers = custody.shown_headers(headers)
         head = Head(response.status_code, headers, self._call.dialect_for(response.status_code, named))
+        gathers = head.status >= 400 and custody is not None and self._call.request.method != "HEAD"
 
         # After an early 200 even an error body is ours to read.
-        decoder = decoder_for(named.get(b"content-encoding", b""))
-        decoded = DecodedBody(body, decoder, self) if decoder and (head.dialect or self._receiver.committed) else None
-        if decoded:
-            self._body = decoded
-            dropped = (b"content-encoding", b"content-length")
-            head = head._replace(headers=[header for header in headers if header[0] not in dropped])
+        is_read = head.dialect or gathers or self._receiver.committed
+        decoder = decoder_for(named.get(b"content-encoding", b"")) if is_read else None
+        if decoder:
+            head = head._replace(headers=_without(headers, b"content-encoding", b"content-length"))
+        consumer: Consumer = self
+        if gathers:
+            consumer = self._gatherer = Gatherer(partial(self._on_refusal, head))
+        if decoder:
+            consumer = self._body = DecodedBody(body, decoder, consumer)
         if head.dialect and not named.get(b"content-type"):
             self._undecided = (head, b"")
-        else:
+        elif not gathers:
             self._start(head)
-        body.push_to(decoded or self)
+        body.push_to(consumer)
         if self._paused:
             self.pause()
+
+    def _on_refusal(self, head: Head, body: bytes) -> None:
+        self.close()
+        headers = end_to_end(head.headers)
+        if custody := self._upstream.custody:
+            body = custody.redacted(body)
+            if head.status == 401:  # These quote the key, in more ways than can be listed.
+                body = dumps(self._call.error_dialect.error_object(_KEY_REFUSED))
+                headers = [*_without(headers, b"content-type"), (b"content-type", b"application/json")]
+        headers = [*_without(headers, b"content-length"), (b"content-length", b"%d" % len(body))]
+        self._receiver.refuse(Head(head.status, headers), body)
 
     def _start(self, head: Head) -> None:
         if head.dialect:
@@ -176,7 +209,7 @@ class Attempt:
         if self._undecided:
             (head, start), self._undecided = self._undecided, None
             if is_stream and head.dialect:
-                headers = [header for header in head.headers if header[0] != b"content-type"]
+                headers = _without(head.headers, b"content-type")
                 self._start(head._replace(headers=[*headers, (b"content-type", head.dialect.media_type)]))
             else:
                 self._start(head._replace(dialect=None))
@@ -217,6 +250,10 @@ def stream_headers(headers: Headers) -> Headers:
     ]
 
 
+def _without(headers: Headers, *names: bytes) -> Headers:
+    return [header for header in headers if header[0] not in names]
+
+
 def _without_repeated_singletons(headers: Headers) -> Headers:
     singletons = {name: value for name, value in headers if name in (b"date", b"server")}
-    return [header for header in headers if header[0] not in singletons] + list(singletons.items())
+    return _without(headers, *singletons) + list(singletons.items())

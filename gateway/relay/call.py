@@ -7,6 +7,7 @@ from gateway.dialects.generic import Generic
 from gateway.downstream.body import Body
 from gateway.downstream.request import Request
 from gateway.headers import media_type
+from gateway.inference import Purpose, purpose_of
 from gateway.routing import Route
 
 # Dialects are told by how a path ends.
@@ -20,10 +21,11 @@ class Call:
         "expected",
         "known_to_stream",
         "proposed",
+        "purpose",
         "request",
+        "rest",
         "resumable",
         "route",
-        "upstream_path",
     )
 
     def __init__(self, request: Request, route: Route, rest: bytes, body: Body, stream_field: object) -> None:
@@ -31,13 +33,15 @@ class Call:
         self.route = route
         self.body = body
         self.resumable = False
-        self.upstream_path = route.upstream.path_for(rest)
+        self.rest = rest
+        self.purpose = purpose_of(request.method, rest)
+        upstream_path = route.upstreams[0].path_for(rest)
 
         # Either the caller's path or the upstream's may lack the version segment.
         self.api_path = rest[-PATH_END_BYTES:]
         proposed = proposed_by_path(self.api_path)
         if proposed is None:
-            self.api_path = self.upstream_path[-PATH_END_BYTES:]
+            self.api_path = upstream_path[-PATH_END_BYTES:]
             proposed = proposed_by_path(self.api_path)
         self.proposed = proposed
 
@@ -86,5 +90,6 @@ class Call:
 
     @property
     def usage_dialect(self) -> type[Dialect] | None:
-        """Whose usage a JSON answer holds. Fetching a stored answer again spends nothing."""
-        return owning_path(self.api_path) if self.request.method == "POST" else None
+        """Whose usage a JSON answer holds. Counting tokens, or fetching a stored answer, spends none."""
+        spends = self.request.method == "POST" and self.purpose is not Purpose.TOKEN_COUNT
+        return owning_path(self.api_path) if spends else None

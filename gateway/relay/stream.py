@@ -14,7 +14,7 @@ from gateway.relay.attempt import Attempt, stream_headers
 from gateway.relay.call import Call
 from gateway.relay.seam import Ending, Head, Sink
 from gateway.sse.events import read_event
-from gateway.telemetry.tally import Tally
+from gateway.telemetry.tally import BYTES_PER_TOKEN, Tally
 
 # Usage can follow the ending, but an upstream that then just stays open must not hold the caller.
 AFTER_ENDING_SECONDS = 10
@@ -30,7 +30,9 @@ class Stream:
     __slots__ = (
         "_alarm",
         "_attempt",
+        "_bytes",
         "_call",
+        "_envelope",
         "_failed_at",
         "_head",
         "_kept",
@@ -55,6 +57,8 @@ class Stream:
         self._alarm = Alarm(self._on_alarm)
         self._head: Head | None = None
         self._kept = b""
+        self._bytes = 0  # Since the first token.
+        self._envelope = 0  # What surrounds the text in a token's event.
         self._relays_events = self._over = False
         self._last_event = self._last_sign = monotonic()
         self._paused_at: float | None = None
@@ -67,7 +71,7 @@ class Stream:
 
     def open(self, sink: Sink) -> None:
         self._sink = sink
-        self._attempt = Attempt(self._call, self)
+        self._attempt = Attempt(self._call, self._call.route.upstreams[0], self)
         self._on_alarm(self._last_event)
 
     def stop(self, failure: Failure) -> None:
@@ -96,6 +100,7 @@ class Stream:
             return
         now = monotonic()
         tally = self.tally
+        self._bytes += len(data)
         if events:
             gap = now - self._last_event
             if gap > tally.longest_gap and tally.events:
@@ -108,6 +113,12 @@ class Stream:
             self._read_and_write(data, events)
         else:
             self._sink.write(data, events)
+
+    def refuse(self, head: Head, body: bytes) -> None:
+        self.start(head)
+        if body:
+            self.write(body, 0)
+        self.end(None)
 
     def end(self, failure: Failure | None, tail: bytes = b"") -> None:
         if self._over:
@@ -170,6 +181,7 @@ class Stream:
         if self._over:
             return
         self._last_sign = monotonic()
+        self._bytes += len(data)
         self._kept = (self._kept + data[-_KEPT_BYTES:])[-_KEPT_BYTES:]
         if not self.committed:
             self._sink.write(data, 0)
@@ -189,6 +201,7 @@ class Stream:
                     dialect.read(piece)
                 if dialect.has_token and self.tally.first_token_at is None:
                     self.tally.first_token_at = monotonic()
+                    self._bytes, self._envelope = len(block) - start, len(piece) - dialect.first_text_bytes
                 if dialect.failure and self._failed_at is None:
                     self._write_around_failure(dialect.failure, block[:start], piece, block[end:])
                     return
@@ -203,7 +216,7 @@ class Stream:
             before, event = before + event, self.dialect.error_frame(failure.error, self.tally.events)
         if before:
             self._sink.write(before, count(before))
-        self._sink.fail(event)
+        self._sink.fail(self._call.route.redacted(event))
         if after:
             self._read_and_write(after, count(after))
 
@@ -263,8 +276,9 @@ class Stream:
     def _end_with_frame(self, failure: Failure) -> None:
         afterword = b""
         if self._failed_at is None:
-            self._sink.fail(self.dialect.error_frame(failure.error, self.tally.events))
-            afterword = self.dialect.error_afterword(failure.error)
+            redacted = self._call.route.redacted
+            self._sink.fail(redacted(self.dialect.error_frame(failure.error, self.tally.events)))
+            afterword = redacted(self.dialect.error_afterword(failure.error))
         self._exit(Ending(failure.outcome, whole=False, afterword=afterword), failure.cause)
 
     def _refusal_behind_early_head(self) -> Failure | None:
@@ -309,5 +323,9 @@ class Stream:
         tally.accepted = self._head is not None and self._head.status < 300
         tally.last_event_at = self._last_event
         tally.input_tokens, tally.output_tokens = self.dialect.tokens()
+        if tally.first_token_at is not None:
+            tally.output_estimate = max(tally.events, (self._bytes - tally.events * self._envelope) // BYTES_PER_TOKEN)
+        elif not tally.is_stream and self._call.proposed:
+            tally.output_estimate = self._bytes // BYTES_PER_TOKEN
         self._sink.end(ending)
         self._on_end(self)

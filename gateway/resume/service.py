@@ -4,6 +4,7 @@ import hmac
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from gateway.access.gate import Gate, owner_of
 from gateway.downstream.request import Request
 from gateway.failures import Refusal
 from gateway.headers import Headers
@@ -23,8 +24,9 @@ _NO_STORE = (b"cache-control", b"no-store")
 
 
 class Resumption:
-    def __init__(self, store: Store, recorder: Recorder, url_prefix: bytes, max_readers: int) -> None:
+    def __init__(self, store: Store, gate: Gate, recorder: Recorder, url_prefix: bytes, max_readers: int) -> None:
         self._store = store
+        self._gate = gate
         self._recorder = recorder
         self._url_prefix = url_prefix
         self._max_readers = max_readers
@@ -59,7 +61,7 @@ class Resumption:
 
     async def begin(self, call: Call, stream: Stream, wish: Wish, claim: Claim | None) -> None:
         request = call.request
-        hub = Hub(stream, call.route, self._store, self._url_prefix, request.owner, claim)
+        hub = Hub(stream, call.route, self._store, self._url_prefix, owner_of(request), claim)
         await self._store.add(hub)
         stream.open(hub)
         if wish.respond_async:
@@ -91,7 +93,10 @@ class Resumption:
 
     async def _find(self, request: Request, stream_id: bytes) -> Hub:
         hub = await self._store.find(stream_id)
-        if hub is None or not _may_read(request, hub):
+        if hub and hub.cookie and hmac.compare_digest(hub.cookie, request.cookie(_COOKIE)):
+            return hub
+        await self._gate.authenticate_for_stream(request, of_known_caller=bool(hub.tally.caller) if hub else None)
+        if hub is None or (hub.owner and not hmac.compare_digest(hub.owner, owner_of(request))):
             # One answer for all three, so that it tells a stranger nothing.
             raise Refusal(404, "stream_not_found", "This stream is unknown, has expired, or is another caller's.")
         return hub
@@ -156,9 +161,3 @@ class Resumption:
         except Refusal as refusal:
             self._recorder.metrics.resumes(refusal.error.code).inc()
             raise
-
-
-def _may_read(request: Request, hub: Hub) -> bool:
-    if not hub.owner or hmac.compare_digest(hub.owner, request.owner):
-        return True
-    return bool(hub.cookie) and hmac.compare_digest(hub.cookie, request.cookie(_COOKIE))

@@ -50,9 +50,12 @@ def load_settings(
     file: Path | None = None, flags: Mapping[str, Any] | None = None, defaults: Mapping[str, Any] | None = None
 ) -> Settings:
     """Flags win over `GATEWAY_*` variables, and those over the file."""
-    sources = [_Source("command line", flags or {}), _Source(None, _read_environment())]
-    if file:
-        sources.append(_Source(str(file), _read_file(file)))
+    from_file = _read_file(file) if file else {}
+    sources = [
+        _Source("command line", flags or {}),
+        _Source(None, _read_environment(mentioned=f"{flags} {from_file}")),
+        _Source(str(file), from_file),
+    ]
     merged = dict(defaults or {})
     for source in reversed(sources):
         merged = _merge(merged, source.values)
@@ -77,12 +80,14 @@ def _read_file(file: Path) -> dict[str, Any]:
         raise BadSettings(f"{file}: not valid TOML: {error}") from None
 
 
-def _read_environment() -> dict[str, Any]:
-    # Other GATEWAY_* names are not ours to refuse: Kubernetes makes some for a Service called gateway.
+def _read_environment(mentioned: str) -> dict[str, Any]:
+    # Other GATEWAY_* names are not ours to refuse: Kubernetes makes some for a Service called gateway,
+    # and a setting may name one as the place of a secret.
     known = list(Settings.model_fields)
+    mentioned += " ".join(value for name, value in os.environ.items() if name.startswith(_PREFIX))
     for name in os.environ:
         key, nested, rest = name.removeprefix(_PREFIX).lower().partition("__")
-        if not name.startswith(_PREFIX) or key in known:
+        if not name.startswith(_PREFIX) or key in known or name in mentioned:
             continue
         if nearest := suggestion(key, known + list(_nested_variables()), cutoff=0.88):
             meant = f"{_PREFIX}{nearest}{nested}{rest}".upper()
@@ -108,7 +113,7 @@ def _merge(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _explain(error: ErrorDetails, sources: list[_Source], fallback: str) -> str:
-    location = error["loc"]
+    location = tuple(step for step in error["loc"] if step != "[key]")
     source = max(sources, key=lambda source: source.depth_of(location))
     label = source.label(location) if source.depth_of(location) else fallback
     key = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in location).lstrip(".")

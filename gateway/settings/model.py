@@ -1,24 +1,28 @@
 """Every setting, with its default. docs/settings.md says what each is for."""
 
+import re
 import ssl
 from contextvars import ContextVar
 from ipaddress import ip_network
 from pathlib import Path
 from typing import Annotated, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import AfterValidator, Field, SecretStr, field_validator, model_validator
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
 from gateway.dialects import DIALECTS
 from gateway.dialects.base import HeartbeatStyle
+from gateway.headers import HOP_BY_HOP, is_credential
+from gateway.settings import secrets
+from gateway.settings.access import AuthSettings, CorsSettings, KeyVariable, LimitSettings
 from gateway.settings.values import (
     Address,
     Duration,
     Items,
     ListenAddress,
     Network,
-    Origin,
     PathPrefix,
+    Section,
     Size,
     Text,
     Timeout,
@@ -33,8 +37,12 @@ config_folder: ContextVar[Path] = ContextVar("config_folder", default=Path())
 """What a relative path in the settings starts from."""
 
 
+def _located(path: Path) -> Path:
+    return config_folder.get() / Path(str(path).strip()).expanduser()
+
+
 def _ca_file(path: Path) -> Path:
-    path = config_folder.get() / Path(str(path).strip()).expanduser()
+    path = _located(path)
     try:
         ssl.create_default_context(cafile=path)
     except ssl.SSLError:
@@ -44,8 +52,27 @@ def _ca_file(path: Path) -> Path:
     return path
 
 
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", str_strip_whitespace=True, hide_input_in_errors=True)
+def _key_file(path: Path) -> Path:
+    path = _located(path)
+    secrets.key_from_file(path)
+    return path
+
+
+def _header_name(name: str) -> str:
+    if not re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name, re.ASCII):
+        raise ValueError("is not a valid header name")
+    if name.lower().encode() in HOP_BY_HOP | {b"content-length"}:
+        raise ValueError("the gateway sets this header itself")
+    return name.lower()
+
+
+def _header_value(value: SecretStr) -> SecretStr:
+    if not value.get_secret_value().isprintable():
+        raise ValueError("a header's value must be one line")
+    return value
+
+
+HeaderName = Annotated[str, AfterValidator(_header_name)]
 
 
 class StreamSettings(Section):
@@ -67,13 +94,31 @@ class ResumeSettings(RouteResumeSettings):
     max_total_bytes: Size = 256 * MiB
 
 
-class CorsSettings(Section):
-    origins: Items[Origin] = []
-
-
 class UpstreamSettings(Section):
     url: UpstreamUrl
     ca_file: Annotated[Path, AfterValidator(_ca_file)] | None = None
+    api_key_env: KeyVariable | None = None
+    api_key_file: Annotated[Path, AfterValidator(_key_file)] | None = None
+    api_key_header: HeaderName | None = None
+    headers: dict[HeaderName, Annotated[SecretStr, AfterValidator(_header_value)]] = {}
+
+    @property
+    def fixed_secrets(self) -> list[bytes]:
+        """Credentials written into `headers` or the URL."""
+        values = [value.get_secret_value() for name, value in self.headers.items() if is_credential(name.encode())]
+        return [value.rpartition(" ")[2].encode() for value in (*values, *self.url.params.get_list("key"))]
+
+    @property
+    def holds_key(self) -> bool:
+        return bool(self.api_key_env or self.api_key_file or self.fixed_secrets)
+
+    @model_validator(mode="after")
+    def _has_one_key(self) -> Self:
+        if self.api_key_env and self.api_key_file:
+            raise ValueError("give api_key_env or api_key_file, not both")
+        if self.api_key_header and not (self.api_key_env or self.api_key_file):
+            raise ValueError("api_key_header needs api_key_env or api_key_file")
+        return self
 
 
 class RouteSettings(Section):
@@ -81,6 +126,8 @@ class RouteSettings(Section):
     prefix: PathPrefix = ""
     models: Items[Text] = []
     dialect: Annotated[str, one_of("auto", *DIALECTS)] = "auto"
+    allow_paths: Items[Text] = []
+    anonymous: bool = False
     preserve_host: bool = False
     stream_paths: Items[Text] = []
     done: Text | None = None
@@ -137,6 +184,8 @@ class Settings(BaseSettings):
     stream: StreamSettings = StreamSettings()
     resume: ResumeSettings = ResumeSettings()
     cors: CorsSettings = CorsSettings()
+    auth: AuthSettings | None = None
+    limits: LimitSettings = LimitSettings()
     routes: list[RouteSettings] = []
 
     @classmethod
@@ -178,6 +227,10 @@ class Settings(BaseSettings):
         if self.listen == self.admin_listen and self.listen.port:
             raise ValueError("listen and admin_listen must differ")
         for route in self.routes:
+            if any(upstream.holds_key for upstream in route.upstreams) and not (self.auth or route.anonymous):
+                raise ValueError(
+                    f'the route "{route.name}" holds a key that anyone could spend: add [auth], or say anonymous = true'
+                )
             route.stream = self.stream.model_copy(update=route.stream.model_dump(exclude_unset=True))
             route.resume = self.resume.model_copy(update=route.resume.model_dump(exclude_unset=True))
         return self

@@ -11,7 +11,7 @@ from difflib import get_close_matches
 from typing import Annotated, NamedTuple, TypeVar
 
 import httpx
-from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator
 from pydantic_settings import NoDecode
 
 T = TypeVar("T")
@@ -45,16 +45,23 @@ def _size(value: object) -> int:
     return int(_quantity(value, _BYTES, 'bytes, or text such as "64MiB"'))
 
 
+def from_json(value: object) -> object:
+    """A variable gives a list of tables as JSON."""
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except ValueError:
+        raise ValueError("expected a list") from None
+
+
 def _items(value: object) -> object:
     """A variable gives a list as JSON or with commas, and one item needs no brackets."""
-    if not isinstance(value, str):
-        return value
-    if not value.lstrip().startswith("["):
+    if isinstance(value, str) and not value.lstrip().startswith("["):
         return [item for item in value.split(",") if item.strip()]
-    try:
-        return json.loads(value)
-    except ValueError:
-        raise ValueError("expected a JSON list, or items with commas between them") from None
+    return from_json(value)
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", str_strip_whitespace=True, hide_input_in_errors=True)
 
 
 class Address(NamedTuple):

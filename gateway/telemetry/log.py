@@ -73,7 +73,7 @@ def _json(level: str, message: str, fields: Entry) -> bytes:
 
 def _describe(fields: Entry) -> list[str]:
     words = [f"{fields['status']} {fields['outcome']}", f"{fields['method']} {fields['path']}"]
-    words += [f"{name}={fields[name]}" for name in ("route", "model") if fields.get(name)]
+    words += [f"{name}={fields[name]}" for name in ("route", "model", "caller") if fields.get(name)]
     for name, label in (("ttft", "first_token"), ("longest_gap", "longest_gap"), ("duration", "took")):
         if (seconds := fields.get(f"{name}_seconds")) is not None:
             words.append(f"{label}={seconds * 1000:.0f}ms" if seconds < 1 else f"{label}={seconds:.1f}s")

@@ -42,6 +42,7 @@ class Metrics:
         self.loop_lag = Histogram(
             "gateway_event_loop_lag_seconds", "How late a timer ran.", buckets=_LAG, registry=self.registry
         )
+        self.refusals = counter("gateway_refusals", "Requests that the gateway turned away.", "reason")
         self.resumes = counter("gateway_resumes", "Requests that came back for a stream.", "result")
         self.replayed = Counter("gateway_replayed_events", "Events sent from a replay log.", registry=self.registry)
         self.replay_bytes = Gauge("gateway_replay_bytes", "Memory of the replay logs.", registry=self.registry)

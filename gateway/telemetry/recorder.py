@@ -48,7 +48,7 @@ class Recorder:
         self._log.write(level, "stream" if tally.is_stream else "request", fields)
 
     def refused(self, tally: Tally, error: Error) -> None:
-        self.count_request(tally.route, error.status)
+        self.count_refusal(error, tally.route)
         self._log.write("warning", "refused", _identity(tally, error.status, error.code))
 
     def resumed(self, request: Request, stream: Tally, result: str, status: int) -> None:
@@ -60,6 +60,10 @@ class Recorder:
 
     def replayed(self, events: int) -> None:
         self.metrics.replayed.inc(events)
+
+    def count_refusal(self, error: Error, route: str = "") -> None:
+        self.count_request(route, error.status)
+        self.metrics.refusals(error.code).inc()
 
     def count_request(self, route: str, status: int) -> None:
         self.metrics.requests(route, status).inc()
@@ -80,6 +84,8 @@ def _identity(tally: Tally, status: int, outcome: str | int | None) -> Entry:
     return {
         "request_id": tally.request_id,
         "client": tally.client,
+        "caller": printable(tally.caller.name) if tally.caller else None,
+        "caller_kind": tally.caller.kind if tally.caller else None,
         "method": tally.method,
         "path": printable(_STREAM_ID.sub(b"/_gateway/streams/-", tally.path).decode("latin-1")),
         "route": tally.route,

@@ -2,10 +2,14 @@
 
 from dataclasses import dataclass
 
+from gateway.access.caller import Caller
 from gateway.dialects.base import Dialect
 from gateway.downstream.request import Request
 from gateway.failures import Outcome
 from gateway.headers import Headers
+
+# The usual rule of thumb for English. A Chinese character is three bytes, and about one token.
+BYTES_PER_TOKEN = 4
 
 _MAX_TEXT = 128
 # nginx's status for a caller who left before there was one.
@@ -21,6 +25,7 @@ class Tally:
     started_at: float
 
     route: str = ""
+    caller: Caller | None = None
     model: str | None = None
     dialect: type[Dialect] | None = None
     upstream_request_id: str | None = None
@@ -42,10 +47,11 @@ class Tally:
     longest_gap: float = 0
     input_tokens: int | None = None
     output_tokens: int | None = None
+    output_estimate: int = 0
 
     @classmethod
     def of(cls, request: Request) -> "Tally":
-        return cls(request.id, request.address, request.method, request.path, request.arrived)
+        return cls(request.id, request.address, request.method, request.path, request.arrived, caller=request.caller)
 
     def note_model(self, model: str | None) -> None:
         self.model = printable(model) if model else None

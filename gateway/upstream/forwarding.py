@@ -1,16 +1,18 @@
-"""What an upstream is sent: the target under its base URL, and the caller's headers."""
+"""What an upstream is sent: the target under its base URL, and those headers that it may see."""
 
 import re
+from collections.abc import Callable
 from urllib.parse import unquote_to_bytes
 
 import httpx
 
-from gateway.downstream.body import Body
+from gateway.dialects.base import Dialect
 from gateway.downstream.request import Request
 from gateway.failures import Refusal
-from gateway.headers import HOP_BY_HOP, Headers, end_to_end, joined
-from gateway.settings import UpstreamSettings
-from gateway.upstream.transport import Transport
+from gateway.headers import HOP_BY_HOP, Headers, end_to_end, is_credential, joined
+from gateway.settings import RouteSettings, UpstreamSettings
+from gateway.upstream.custody import WITHHELD_REQUEST_HEADERS, Custody
+from gateway.upstream.transport import Payload, Transport
 
 _VERSION = rb"/v\d+(?:(?:alpha|beta)\d*)?"
 _ENDS_IN_VERSION = re.compile(_VERSION + rb"(?:/openai)?$")
@@ -19,13 +21,18 @@ _LEADING_VERSION = re.compile(_VERSION + rb"(?=/|$)")
 _SEGMENT_END = re.compile(rb"[/\\;?#\x00]")
 
 _REWRITTEN = HOP_BY_HOP | {b"host", b"content-length", b"accept-encoding", b"expect"}
+# With `$`, Google's parameters choose an account or override the method.
+_CREDENTIAL_PARAMETER = re.compile(rb"(?:api[_-]?)?key|(?:access_)?token|\$(?:key|userProject|httpMethod)").fullmatch
 
 
 class Upstream:
-    def __init__(self, settings: UpstreamSettings, *, preserve_host: bool) -> None:
+    def __init__(self, settings: UpstreamSettings, route: RouteSettings) -> None:
         self.url = settings.url
         self.transport = Transport(settings.url, settings.ca_file)
-        self._preserve_host = preserve_host
+        self.custody = Custody(settings) if settings.holds_key else None
+        self._forwards_credentials = not settings.holds_key
+        self._preserve_host = route.preserve_host
+        self._fixed = [(name.encode(), value.get_secret_value().encode()) for name, value in settings.headers.items()]
         self._host = settings.url.netloc
         self._typed_path, _, query = settings.url.raw_path.partition(b"?")
         self._base = self._typed_path.rstrip(b"/")
@@ -40,24 +47,49 @@ class Upstream:
             raise Refusal(400, "invalid_path", 'The path climbs out of its route with "..".')
         return self._base + rest if rest else self._typed_path
 
-    def build_request(self, request: Request, path: bytes, body: Body) -> httpx.Request:
+    def build_request(
+        self, request: Request, path: bytes, dialect: type[Dialect], body: bytes, sent: Callable[[], None] | None = None
+    ) -> httpx.Request:
         headers = end_to_end(request.headers, _REWRITTEN)
         host = self._host
         if self._preserve_host:
             host = request.header(b"host") or host
             headers = _with_forwarded(headers, request)
+        if not self._forwards_credentials:
+            headers = [header for header in headers if not (is_credential(header[0]) or header[0] == b"cookie")]
         headers = [(b"host", host), *headers, (b"accept-encoding", b"identity")]
+        ours = self._fixed
+        if self.custody:
+            headers = [header for header in headers if not header[0].startswith(WITHHELD_REQUEST_HEADERS)]
+            ours = ours + self.custody.key_headers(dialect, path)
+        if ours:
+            replaced = dict(ours)
+            headers = [header for header in headers if header[0] not in replaced] + list(replaced.items())
         if request.declares_body:
-            headers.append((b"content-length", b"%d" % len(body.data)))
-        extensions = {"target": path + self._query_for(request), "sent": body.release}
-        return httpx.Request(request.method, self.url, headers=headers, stream=body, extensions=extensions)
+            headers.append((b"content-length", b"%d" % len(body)))
+        extensions = {"target": path + self._query_for(request), "sent": sent}
+        return httpx.Request(request.method, self.url, headers=headers, stream=Payload(body), extensions=extensions)
 
     def _query_for(self, request: Request) -> bytes:
-        if not self._parameters:
+        if not self._parameters and (self._forwards_credentials or not request.query):
             return request.question_mark + request.query
-        given = {item.partition(b"=")[0] for item in request.query.split(b"&")}
-        lacking = [item for item in self._parameters if item.partition(b"=")[0] not in given]
-        return b"?" + b"&".join(filter(None, (request.query, *lacking)))
+        given = [(unquote_to_bytes(item.partition(b"=")[0]), item) for item in request.query.split(b"&") if item]
+        if not self._forwards_credentials:
+            given = [pair for pair in given if not _CREDENTIAL_PARAMETER(pair[0])]
+        names = dict(given)
+        items = [item for _, item in given] + [
+            item for item in self._parameters if item.partition(b"=")[0] not in names
+        ]
+        return b"?" + b"&".join(items) if items else b""
+
+
+def is_plain_path(path: bytes) -> bool:
+    """Whether no server would resolve it to anything but itself."""
+    return b".." not in _names_in(path)
+
+
+def _names_in(text: bytes) -> list[bytes]:
+    return [name.strip() for name in _SEGMENT_END.split(unquote_to_bytes(unquote_to_bytes(text)))]
 
 
 def _climbs_out(path: bytes) -> bool:
@@ -65,8 +97,7 @@ def _climbs_out(path: bytes) -> bool:
     if b".." not in path and b"%" not in path:
         return False
     depth = 0
-    for segment in path.split(b"/"):
-        names = [name.strip() for name in _SEGMENT_END.split(unquote_to_bytes(unquote_to_bytes(segment)))]
+    for names in map(_names_in, path.split(b"/")):
         if b".." in names:
             depth -= names.count(b"..")
         elif names[0] not in (b"", b"."):

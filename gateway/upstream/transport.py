@@ -1,6 +1,8 @@
 """The httpx transport for one upstream, with a keep-alive pool that costs O(1) a request."""
 
-from collections.abc import AsyncIterable
+import asyncio
+from collections.abc import AsyncIterable, AsyncIterator
+from contextlib import aclosing
 from pathlib import Path
 from time import monotonic
 from typing import cast
@@ -9,12 +11,25 @@ import httpx
 
 from gateway.alarm import Alarm
 from gateway.headers import serialize
+from gateway.jsontext import loads
 from gateway.upstream.connection import Connection
 from gateway.upstream.dialing import Dialer
 
 # Node, uvicorn and llama.cpp close an idle connection after 5 s. A request that crosses that close
 # cannot be told from one that reached the model, so it could not be sent again.
 IDLE_SECONDS = 4
+_FETCH_SECONDS = 5
+_MAX_FETCHED_BYTES = 16 * 1024 * 1024
+
+
+class Payload(httpx.AsyncByteStream):
+    """A request body that is let go once it is sent, although the request lives on."""
+
+    def __init__(self, data: bytes) -> None:
+        self._parts = [data]
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        yield self._parts.pop()
 
 
 class Transport(httpx.AsyncBaseTransport):
@@ -37,7 +52,7 @@ class Transport(httpx.AsyncBaseTransport):
                 serialize(b"%b %b HTTP/1.1" % (request.method.encode(), target), request.headers.raw),
                 b"".join([part async for part in cast(AsyncIterable[bytes], request.stream)]),
                 head_only=request.method == "HEAD",
-                sent=request.extensions.get("sent", _nothing),
+                sent=request.extensions.get("sent") or _nothing,
             )
         except BaseException:
             connection.close()
@@ -70,6 +85,22 @@ class Transport(httpx.AsyncBaseTransport):
                 self._alarm.ring_by(max(expires, now + 0.25))
                 return
             connection.close()
+
+
+async def fetch_json(transport: Transport, request: httpx.Request) -> object:
+    """A small document that the gateway itself needs. Raises httpx.HTTPError, with a cause that is safe to log."""
+    body = bytearray()
+    try:
+        async with asyncio.timeout(_FETCH_SECONDS), aclosing(await transport.handle_async_request(request)) as response:
+            if response.status_code != 200:
+                raise httpx.HTTPError(f"it answered {response.status_code}")
+            async for piece in response.aiter_raw():
+                body += piece
+                if len(body) > _MAX_FETCHED_BYTES:
+                    raise httpx.HTTPError("its answer is too large")
+    except TimeoutError:
+        raise httpx.HTTPError(f"no answer within {_FETCH_SECONDS} s") from None
+    return loads(bytes(body))
 
 
 def _nothing() -> None:

@@ -1,0 +1,116 @@
+"""Callers prove themselves by a gateway key or a JWT."""
+
+import hashlib
+import time
+from urllib.parse import unquote_to_bytes
+
+from gateway.access.caller import Caller
+from gateway.access.cors import Cors
+from gateway.access.credentials import without_scheme
+from gateway.access.tokens import MAX_SUBJECT_LENGTH, Tokens
+from gateway.downstream.request import Request
+from gateway.failures import Refusal
+from gateway.jsontext import as_object, as_text, loads
+from gateway.settings import secrets
+from gateway.settings.access import AuthSettings, LimitSettings
+
+# Ours first, for a caller whose SDK fills the others with a provider's key.
+_HEADERS = (b"gateway-authorization", b"authorization", b"x-api-key", b"x-goog-api-key", b"api-key")
+_QUERY_NAMES = (b"key", b"token", b"access_token", b"api_key", b"api-key", b"jwt")
+
+_DEFAULT_TTL = 600
+_MAX_TTL = 24 * 3600
+
+_HOW = "Send a gateway key or a token in a header, such as Authorization: Bearer."
+
+
+class Authenticator:
+    def __init__(self, settings: AuthSettings, limits: LimitSettings, cors: Cors) -> None:
+        self._limits = limits
+        self._cors = cors
+        self._tokens = Tokens(settings.jwt) if settings.jwt else None
+        self._cookie = settings.jwt.cookie if settings.jwt else None
+        # By digest, so that the time of a look-up tells nothing about a key.
+        self._keys = {
+            _digest(secrets.key_from_variable(key.key_env)): Caller(
+                "key", key.name, limits.model_copy(update=key.limits.model_dump(exclude_unset=True))
+            )
+            for key in settings.keys
+        }
+
+    async def identify(self, request: Request) -> Caller:
+        """Raises a Refusal. What it accepts it takes out of the request, so that no upstream gets it."""
+        offered = [without_scheme(request.by_name[name]) for name in _HEADERS if name in request.by_name]
+        caller, refusal = None, None
+        for credential in filter(None, offered):
+            try:
+                if proven := await self._check(credential):
+                    caller = caller or proven
+                    _remove(request, credential)
+            except Refusal as error:
+                refusal = refusal or error
+        request.take_header(_HEADERS[0])
+        cookie = request.take_cookie(self._cookie) if self._cookie else b""
+        if caller is None and refusal is None and cookie and self._tokens:
+            if not self._cors.vouches_for(request):
+                message = "A cookie counts only from a page on this origin, or on one that [cors] lists by name."
+                raise Refusal(403, "origin_not_allowed", message)
+            caller = Caller("subject", await self._tokens.subject_of(cookie), self._limits)
+            _remove(request, cookie)
+        if caller is None:
+            raise refusal or self._unproven(request, offered=any(offered))
+        return caller
+
+    def mint(self, caller: Caller, body: bytes) -> dict[str, object]:
+        if caller.kind != "key":
+            raise Refusal(403, "key_required", "Only a gateway key can mint tokens. A token cannot.")
+        if not (self._tokens and self._tokens.can_mint):
+            raise Refusal(400, "minting_not_configured", "Minting tokens needs jwt.secret_env under [auth].")
+        fields = as_object(loads(body))
+        subject, ttl = as_text(fields.get("subject")), fields.get("ttl", _DEFAULT_TTL)
+        if not 0 < len(subject) <= MAX_SUBJECT_LENGTH:
+            raise Refusal(
+                400, "invalid_subject", f'Expected JSON with a "subject" of 1 to {MAX_SUBJECT_LENGTH} characters.'
+            )
+        if type(ttl) not in (int, float) or not 1 <= ttl <= _MAX_TTL:
+            raise Refusal(400, "invalid_ttl", f'"ttl" must be from 1 to {_MAX_TTL} seconds.')
+        expires_at = round(time.time() + ttl)
+        return {"token": self._tokens.mint(subject, expires_at), "expires_at": expires_at}
+
+    async def close(self) -> None:
+        if self._tokens:
+            await self._tokens.close()
+
+    async def _check(self, credential: bytes) -> Caller | None:
+        if caller := self._keys.get(_digest(credential)):
+            return caller
+        if self._tokens and credential.count(b".") == 2:
+            return Caller("subject", await self._tokens.subject_of(credential), self._limits)
+        return None
+
+    def _unproven(self, request: Request, *, offered: bool) -> Refusal:
+        if any(map(request.parameter, _QUERY_NAMES)):
+            cookie = f'the cookie "{self._cookie}"' if self._cookie else "a cookie (jwt.cookie under [auth])"
+            message = f"A credential in the query is never accepted. {_HOW} For EventSource, put a token in {cookie}."
+            return Refusal(401, "credential_in_query", message)
+        if offered:
+            return Refusal(401, "invalid_key", "The credential is neither a key of this gateway nor a token.")
+        return Refusal(401, "missing_credential", f"This gateway needs a credential. {_HOW}")
+
+
+def _digest(key: bytes) -> bytes:
+    return hashlib.sha256(key).digest()
+
+
+def _remove(request: Request, credential: bytes) -> None:
+    """From wherever else the caller has put it, too."""
+    request.headers = [
+        header
+        for header in request.headers
+        # A short key may be part of an ordinary value by chance.
+        if credential not in header[1] or (len(credential) < 16 and without_scheme(header[1]) != credential)
+    ]
+    if request.query:
+        items = request.query.split(b"&")
+        request.query = b"&".join(item for item in items if unquote_to_bytes(item.partition(b"=")[2]) != credential)
+        request.question_mark = b"?" if request.query else b""

@@ -1,0 +1,71 @@
+"""The admit phase: who is calling, and whether they may."""
+
+from collections.abc import Callable
+
+from gateway.access import caller
+from gateway.access.auth import Authenticator
+from gateway.access.caller import Caller
+from gateway.access.cors import Cors
+from gateway.access.credentials import fingerprint
+from gateway.access.limits import Limiter, estimate_prompt, tokens_to_charge
+from gateway.downstream.fields import is_form
+from gateway.downstream.request import Request
+from gateway.failures import Refusal
+from gateway.inference import Purpose
+from gateway.relay.call import Call
+from gateway.settings import Settings
+from gateway.telemetry.tally import Tally
+
+
+class Gate:
+    def __init__(self, settings: Settings) -> None:
+        self.cors = Cors(settings.cors.origins)
+        self.limiter = Limiter()
+        self._limits = settings.limits
+        self._auth = Authenticator(settings.auth, settings.limits, self.cors) if settings.auth else None
+        self._has_anonymous_route = any(route.anonymous for route in settings.routes)
+        keys = settings.auth.keys if settings.auth else []
+        self._has_limits = any(limits.model_fields_set for limits in (settings.limits, *(k.limits for k in keys)))
+
+    async def authenticate(self, request: Request) -> None:
+        """Where there is an [auth], set the request's caller or raise a Refusal."""
+        if self._auth and request.caller is None:
+            request.caller = await self._auth.identify(request)
+
+    async def authenticate_for_stream(self, request: Request, *, of_known_caller: bool | None) -> None:
+        """A stream from an anonymous route needs no proof, and an unknown one (None) may have been such."""
+        if of_known_caller or (of_known_caller is None and not self._has_anonymous_route):
+            await self.authenticate(request)
+
+    def mint(self, request: Request, body: bytes) -> dict[str, object]:
+        if self._auth is None or request.caller is None:
+            raise Refusal(400, "minting_not_configured", "Minting tokens needs keys and jwt.secret_env under [auth].")
+        return self._auth.mint(request.caller, body)
+
+    def take_slot(self, call: Call, body: bytes) -> Callable[[Tally], None] | None:
+        """Count a generation against its caller's limits. Returns what to call when it has ended."""
+        if not (self._has_limits and _is_generation(call)):
+            return None
+        request = call.request
+        who: Caller = request.caller or caller.anonymous(request.address, self._limits)
+        self.limiter.admit(who)
+        if not who.limits.tokens_per_day:
+            return lambda tally: self.limiter.release(who, 0)
+        prompt = estimate_prompt(body, is_upload=is_form(request.header(b"content-type")))
+        return lambda tally: self.limiter.release(who, tokens_to_charge(tally, prompt))
+
+    async def close(self) -> None:
+        if self._auth:
+            await self._auth.close()
+
+
+def owner_of(request: Request) -> bytes:
+    """Whose streams a request may resume. Empty if it has no credentials."""
+    return request.caller.id if request.caller else fingerprint(request)
+
+
+def _is_generation(call: Call) -> bool:
+    """An app's own endpoints may be, but its pages and a list of models are not."""
+    if call.purpose is not Purpose.OTHER:
+        return call.purpose is Purpose.GENERATION
+    return call.known_to_stream or call.request.method not in ("GET", "HEAD", "OPTIONS")

@@ -1,0 +1,59 @@
+"""What a caller may do with a key that the gateway holds."""
+
+from collections import Counter
+
+from gateway.access.cors import Cors
+from gateway.downstream.fields import fields_of
+from gateway.downstream.peek import Peek
+from gateway.downstream.request import Request
+from gateway.failures import Refusal
+from gateway.inference import Purpose, purpose_of
+from gateway.jsontext import as_text
+from gateway.routing import Route, model_in_path
+
+
+def check_use(request: Request, route: Route, rest: bytes, cors: Cors) -> None:
+    origin = request.by_name.get(b"origin")
+    if route.anonymous and origin is not None and not cors.names(origin):
+        message = "Only pages on an origin that [cors] lists by name may use this route."
+        raise Refusal(403, "origin_not_allowed", message)
+    # Whatever is not inference goes to the first upstream alone.
+    if route.upstreams[0].custody and purpose_of(request.method, rest) is Purpose.OTHER and not route.allows(rest):
+        raise _owners_alone("This path")
+
+
+def check_body(request: Request, route: Route, rest: bytes, body: bytes, peeked: Peek) -> None:
+    """Refuse a body that the upstream might read otherwise than we do."""
+    is_inference = request.method == "POST" and purpose_of("POST", rest) is not Purpose.OTHER
+    may_background = rest.rstrip(b"/").endswith(b"/responses") and is_inference and not route.allows(rest)
+    if not (may_background or (route.models and (body or is_inference))):
+        return
+    fields = fields_of(body, request.header(b"content-type"))
+    # Go's servers take "Model" for "model".
+    names = Counter(field.name.lower() for field in fields or ())
+    if route.models:
+        in_path, in_body = model_in_path(request.method, rest), as_text(peeked.model)
+        _check_model(route, in_path, in_body, names, is_readable=fields is not None, is_inference=is_inference)
+    if may_background and route.upstreams[0].custody:
+        if fields is None:
+            raise Refusal(400, "invalid_body", "The body is not a JSON object.")
+        values = [body[field.start : field.end] for field in fields if field.name.lower() == "background"]
+        if set(values) - {b"false", b"null"}:
+            raise _owners_alone("A background response")
+
+
+def _check_model(
+    route: Route, in_path: str | None, in_body: str, names: Counter[str], *, is_readable: bool, is_inference: bool
+) -> None:
+    # OpenRouter falls back on those in "models".
+    other_in_body = in_path and in_body and not route.takes(in_body.removeprefix("models/"))
+    if names["model"] > 1 or names["models"] or other_in_body:
+        raise Refusal(400, "invalid_model", "The request names its model twice. This route takes only some models.")
+    unreadable = not is_readable or names["model"] > bool(in_body) or not (in_path or in_body)
+    if is_inference and unreadable:
+        raise Refusal(400, "invalid_model", "The request's model cannot be read. This route takes only some models.")
+
+
+def _owners_alone(what: str) -> Refusal:
+    message = f"{what} belongs to the owner of the key that the gateway holds. The route's allow_paths can open it."
+    return Refusal(403, "path_not_allowed", message)

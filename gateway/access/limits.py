@@ -1,0 +1,102 @@
+"""Limits for each caller: open streams, requests a minute, tokens a day."""
+
+import math
+import re
+import time
+from collections import Counter, OrderedDict, deque
+
+from gateway.access.caller import Caller
+from gateway.failures import Outcome, Refusal
+from gateway.telemetry.tally import BYTES_PER_TOKEN, Tally
+
+_MINUTE, _DAY = 60, 24 * 3600
+# About 100 MB of counts.
+_MAX_CALLERS_A_DAY = 1_000_000
+
+# An image costs about this much, however many bytes it has.
+_TOKENS_PER_MEDIA = 1000
+_BYTES_PER_UPLOAD_TOKEN = 200
+_MEDIA_STARTS = (re.compile(rb";base64,"), re.compile(rb'"data"\s*:\s*"'), re.compile(rb'"images"\s*:\s*\[\s*"'))
+_LOOKS_LIKE_BASE64 = re.compile(rb"[\w+/-]{1000}")
+_MAX_MEDIA = 1000
+
+
+class Limiter:
+    def __init__(self) -> None:
+        self.open: Counter[bytes] = Counter()
+        self._recent: OrderedDict[bytes, deque[float]] = OrderedDict()  # Least recently admitted first.
+        self._spent: dict[bytes, int] = {}
+        self._day = 0
+
+    def admit(self, caller: Caller) -> None:
+        """Take a slot, or raise a Refusal. A refused request counts for nothing."""
+        limits, caller_id = caller.limits, caller.id
+        if limits.tokens_per_day:
+            self._check_tokens(caller_id, limits.tokens_per_day)
+        if limits.streams and self.open[caller_id] >= limits.streams:
+            message = f"You already have {limits.streams} streams open (limits.streams)."
+            raise Refusal(429, "too_many_streams", message, retry_after=1)
+        if limits.requests_per_minute:
+            self._count_request(caller_id, limits.requests_per_minute)
+        self.open[caller_id] += 1
+
+    def release(self, caller: Caller, tokens: int) -> None:
+        caller_id = caller.id
+        self.open[caller_id] -= 1
+        if not self.open[caller_id]:
+            del self.open[caller_id]
+        if caller.limits.tokens_per_day and tokens:
+            spent = self._spent_today()
+            spent[caller_id] = spent.get(caller_id, 0) + tokens
+
+    def _spent_today(self) -> dict[bytes, int]:
+        if (today := int(time.time() // _DAY)) != self._day:
+            self._day, self._spent = today, {}
+        return self._spent
+
+    def _check_tokens(self, caller_id: bytes, limit: int) -> None:
+        spent = self._spent_today()
+        until_tomorrow = math.ceil(_DAY - time.time() % _DAY)
+        if spent.get(caller_id, 0) >= limit:
+            message = f"You have used today's {limit} tokens (limits.tokens_per_day). The day ends at 00:00 UTC."
+            raise Refusal(429, "token_limit", message, retry_after=until_tomorrow)
+        if len(spent) >= _MAX_CALLERS_A_DAY and caller_id not in spent:
+            raise Refusal(503, "overloaded", "The gateway can count no more callers today.", retry_after=until_tomorrow)
+
+    def _count_request(self, caller_id: bytes, limit: int) -> None:
+        now = time.monotonic()
+        while self._recent and next(iter(self._recent.values()))[-1] <= now - _MINUTE:
+            self._recent.popitem(last=False)
+        times = self._recent.setdefault(caller_id, deque())
+        while times and times[0] <= now - _MINUTE:
+            times.popleft()
+        if len(times) >= limit:
+            message = f"You have made {limit} requests in a minute (limits.requests_per_minute)."
+            raise Refusal(429, "too_many_requests", message, retry_after=math.ceil(times[0] + _MINUTE - now))
+        times.append(now)
+        self._recent.move_to_end(caller_id)
+
+
+def estimate_prompt(body: bytes, *, is_upload: bool) -> int:
+    if is_upload:
+        return len(body) // _BYTES_PER_UPLOAD_TOKEN + 1
+    size = len(body)
+    for marker in _MEDIA_STARTS if size > _TOKENS_PER_MEDIA * BYTES_PER_TOKEN else ():
+        end = 0
+        for _ in range(_MAX_MEDIA):
+            if not (found := marker.search(body, end)) or (end := body.find(b'"', found.end())) < 0:
+                break
+            if _LOOKS_LIKE_BASE64.match(body, found.end()) and body.find(b" ", found.end(), end) < 0:
+                size -= max(end - found.end() - _TOKENS_PER_MEDIA * BYTES_PER_TOKEN, 0)
+    return max(size, 0) // BYTES_PER_TOKEN + 1
+
+
+def tokens_to_charge(tally: Tally, prompt_estimate: int) -> int:
+    """What the upstream reported, and an estimate for what it did not."""
+    was_refused = tally.outcome in (Outcome.UPSTREAM_ERROR, Outcome.UPSTREAM_UNREACHABLE) and not tally.accepted
+    if was_refused:
+        return 0
+    output = tally.output_tokens
+    if output is None or tally.outcome is not Outcome.COMPLETED:
+        output = max(output or 0, tally.output_estimate)
+    return (prompt_estimate if tally.input_tokens is None else tally.input_tokens) + output

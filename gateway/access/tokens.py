@@ -1,0 +1,96 @@
+"""Verifying and minting JWTs. PyJWT does the cryptography."""
+
+import time
+import warnings
+from typing import Any
+
+import jwt
+from jwt.warnings import InsecureKeyLengthWarning
+
+from gateway.access.jwks import KeySet
+from gateway.failures import Refusal
+from gateway.settings import secrets
+from gateway.settings.access import JwtSettings
+
+MAX_SUBJECT_LENGTH = 256
+# RFC 7518 asks for as many bits as the hash has.
+SAFE_SECRET_BYTES = 32
+
+_SHARED_SECRET_ALGORITHMS = ["HS256", "HS384", "HS512"]
+_RSA_ALGORITHMS = ["RS256", "RS384", "RS512", "PS256", "PS384", "PS512"]
+# A page sends the same token with each request, and verifying costs a third of one.
+_REMEMBER_SECONDS = 30
+_MAX_REMEMBERED = 10_000
+
+_REASONS: list[tuple[type[Exception], str, str]] = [
+    (jwt.ExpiredSignatureError, "token_expired", "The token has expired. Get a fresh one."),
+    (jwt.ImmatureSignatureError, "invalid_token", "The token is not valid yet."),
+    (jwt.InvalidAudienceError, "invalid_token", "The token's audience is not this gateway's."),
+    (jwt.InvalidIssuerError, "invalid_token", "The token's issuer is not the one that this gateway trusts."),
+    (jwt.MissingRequiredClaimError, "invalid_token", "The token lacks sub, exp, or an expected aud or iss."),
+    (Exception, "invalid_token", "The token is malformed, or not signed by a key that this gateway trusts."),
+]
+
+
+class Tokens:
+    def __init__(self, settings: JwtSettings) -> None:
+        self._settings = settings
+        self._secret = secrets.from_variable(settings.secret_env) if settings.secret_env else None
+        self._key_set = KeySet(settings.jwks_url) if settings.jwks_url else None
+        self._verified: dict[bytes, tuple[str, float]] = {}
+        warnings.simplefilter("ignore", InsecureKeyLengthWarning)  # Start-up says it once.
+
+    @property
+    def can_mint(self) -> bool:
+        return self._secret is not None
+
+    async def subject_of(self, token: bytes) -> str:
+        """Raises a Refusal."""
+        now = time.time()
+        subject, good_until = self._verified.get(token, ("", 0.0))
+        if now < good_until:
+            return subject
+        try:
+            claims = await self._verify(token)
+            subject, expires = str(claims["sub"]), int(claims["exp"])
+            if not 0 < len(subject) <= MAX_SUBJECT_LENGTH:
+                raise jwt.MissingRequiredClaimError("sub")
+        except (jwt.PyJWTError, ValueError, TypeError, OverflowError, RecursionError) as error:
+            code, message = next(reason[1:] for reason in _REASONS if isinstance(error, reason[0]))
+            raise Refusal(401, code, message) from None
+        if len(self._verified) >= _MAX_REMEMBERED:
+            self._verified.clear()
+        self._verified[token] = (subject, min(expires, now + _REMEMBER_SECONDS))
+        return subject
+
+    def mint(self, subject: str, expires_at: int) -> str:
+        claims = {"sub": subject, "exp": expires_at, "aud": self._settings.audience, "iss": self._settings.issuer}
+        return jwt.encode({name: value for name, value in claims.items() if value}, self._secret or b"", "HS256")
+
+    async def close(self) -> None:
+        if self._key_set:
+            await self._key_set.close()
+
+    async def _verify(self, token: bytes) -> dict[str, Any]:
+        """The token's `alg` only picks among keys. What each key allows is ours to say."""
+        header = jwt.get_unverified_header(token)
+        candidates: list[tuple[Any, list[str]]] = []
+        if header.get("alg") in _SHARED_SECRET_ALGORITHMS:
+            candidates = [(self._secret, _SHARED_SECRET_ALGORITHMS)] if self._secret else []
+        elif self._key_set and str(header.get("alg")).lower() != "none":
+            for key in await self._key_set.find(header.get("kid")):
+                candidates.append((key.key, _RSA_ALGORITHMS if key.key_type == "RSA" else [key.algorithm_name]))
+        for key, algorithms in candidates:
+            try:
+                return jwt.decode(
+                    token,
+                    key,
+                    algorithms,
+                    audience=self._settings.audience,
+                    issuer=self._settings.issuer,
+                    # An issuer whose clock is a second ahead makes `iat` lie in the future.
+                    options={"require": ["sub", "exp"], "verify_iat": False},
+                )
+            except (jwt.InvalidSignatureError, jwt.InvalidAlgorithmError):
+                continue
+        raise jwt.InvalidSignatureError

@@ -1,0 +1,73 @@
+"""The settings that say who may call, and how much."""
+
+from typing import Annotated, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
+
+from gateway.settings import secrets
+from gateway.settings.values import Items, Origin, Section, Text, UpstreamUrl, from_json
+
+Count = Annotated[int, Field(gt=0)]
+
+
+def _holds_key(name: str) -> str:
+    secrets.key_from_variable(name)
+    return name
+
+
+def _holds_secret(name: str) -> str:
+    secrets.from_variable(name)
+    return name
+
+
+KeyVariable = Annotated[str, AfterValidator(_holds_key)]
+
+
+class CorsSettings(Section):
+    origins: Items[Origin] = []
+
+
+class LimitSettings(Section):
+    streams: Count | None = None
+    requests_per_minute: Count | None = None
+    tokens_per_day: Count | None = None
+
+
+class KeySettings(Section):
+    name: Text
+    key_env: KeyVariable
+    limits: LimitSettings = LimitSettings()
+
+
+class JwtSettings(Section):
+    secret_env: Annotated[str, AfterValidator(_holds_secret)] | None = None
+    jwks_url: UpstreamUrl | None = None
+    audience: Text | None = None
+    issuer: Text | None = None
+    cookie: Text | None = None
+
+    @model_validator(mode="after")
+    def _can_verify(self) -> Self:
+        if not (self.secret_env or self.jwks_url):
+            raise ValueError("needs secret_env or jwks_url")
+        return self
+
+
+class AuthSettings(Section):
+    keys: Annotated[list[KeySettings], BeforeValidator(from_json)] = []
+    jwt: JwtSettings | None = None
+
+    @field_validator("keys")
+    @classmethod
+    def _are_distinct(cls, keys: list[KeySettings]) -> list[KeySettings]:
+        if len({key.name for key in keys}) < len(keys):
+            raise ValueError("two keys have the same name")
+        if len({secrets.key_from_variable(key.key_env) for key in keys}) < len(keys):
+            raise ValueError("two keys have the same value")
+        return keys
+
+    @model_validator(mode="after")
+    def _lets_someone_in(self) -> Self:
+        if not (self.keys or self.jwt):
+            raise ValueError("needs keys or jwt")
+        return self
