@@ -70,10 +70,16 @@ CASES = {
         targets=[("guarded", "CPU µs/request", "gateway", 1.25)],
     ),
     "features": Case(
-        "400 streams x 40 events/s, TLS upstream, with features that should cost nothing per event",
+        "400 streams x 40 events/s, TLS upstream, with a JWT and limits, a spare upstream, continuation, or none",
         partial(workloads.paced, streams=400, rate=40),
-        ("guarded", "gateway"),
+        ("guarded", "spare", "continuation", "gateway"),
         tls=True,
+    ),
+    "failover": Case(
+        "Whole requests whose first upstream refuses the connection, and ordinary ones",
+        workloads.first_requests,
+        ("moving", "gateway"),
+        targets=[("moving", "took p50 ms", None, 10)],
     ),
     "open": Case(
         "8,000 open streams",

@@ -35,7 +35,8 @@ listen = "127.0.0.1:{port}"
 admin_listen = "127.0.0.1:0"
 {settings}
 [[routes]]
-upstreams = [{{ url = "{upstream}", ca_file = "ca.pem" }}]
+{route}
+upstreams = [{before}{{ url = "{upstream}", ca_file = "ca.pem", forward_credentials = true }}, {after}]
 """
 
 
@@ -45,9 +46,10 @@ def nginx(folder, port, upstream):
     return ["nginx", "-p", folder, "-c", "nginx.conf", "-e", "stderr"]
 
 
-def gateway_with(settings=""):
+def gateway_with(settings="", route="", before="", after=""):
     def gateway(folder, port, upstream):
-        (folder / "gateway.toml").write_text(GATEWAY.format(port=port, upstream=upstream, settings=settings))
+        parts = {"settings": settings, "route": route, "before": before, "after": after}
+        (folder / "gateway.toml").write_text(GATEWAY.format(port=port, upstream=upstream, **parts))
         return [sys.executable, "-m", "gateway", "serve", "--config", folder / "gateway.toml"]
 
     return gateway
@@ -62,7 +64,12 @@ GUARDED = """
 auth.jwt = { secret_env = "BENCH_JWT_SECRET" }
 limits = { streams = 1000, requests_per_minute = 1_000_000, tokens_per_day = 1_000_000_000 }
 """
+# Nothing listens on port 1.
+REFUSING = '{ url = "http://127.0.0.1:1", forward_credentials = false }, '
 PROXIES = {
+    "spare": gateway_with(after=REFUSING),
+    "moving": gateway_with(before=REFUSING),
+    "continuation": gateway_with(route="continuation = true"),
     "guarded": gateway_with(GUARDED),
     "gateway": gateway_with(),
     "resume": gateway_with('resume.mode = "always"'),

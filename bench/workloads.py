@@ -7,6 +7,7 @@ import time
 from contextlib import asynccontextmanager
 
 from bench.load import Client, Totals, request
+from gateway.upstream.health import FAILURES_TO_GO_OUT
 
 _CONNECT_BATCH = 100
 
@@ -97,3 +98,14 @@ async def stalled(proxy, model):
         sock.sendall(request("flood=1"))
         await asyncio.sleep(2)
         return {"KiB taken": next(iter(model.open)).taken() / 1024}
+
+
+async def first_requests(proxy, model):
+    """So few that a failing upstream is not yet taken out, and each really moves."""
+    times = []
+    async with clients(proxy, Totals(), 1) as [client]:
+        for _ in range(FAILURES_TO_GO_OUT):
+            start = time.monotonic()
+            await client.ask(request("events=1"))
+            times.append((time.monotonic() - start) * 1e3)
+    return {"took p50 ms": statistics.median(times), "slowest ms": max(times)}

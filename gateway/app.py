@@ -39,6 +39,11 @@ class Gateway:
 
         metrics = Metrics([route.name for route in settings.routes])
         metrics.replay_bytes.set_function(lambda: self._store.budget.used)
+        for route in self._router.routes:
+            for upstream in route.upstreams if route.fails_over else ():
+                metrics.upstream_out(route.name, upstream.name).set_function(
+                    partial(getattr, upstream.health, "is_out")
+                )
         self.recorder = Recorder(metrics, log)
         max_streams = settings.max_streams or streams_the_file_limit_allows()
         resumption = Resumption(

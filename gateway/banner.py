@@ -13,9 +13,9 @@ from gateway.settings import RouteSettings, Settings, secrets
 
 def routes(settings: Settings) -> list[str]:
     return [
-        f"  route    {route.name}: {settings.base_path}{route.prefix}/ -> {_shown(route.upstreams[0].url)}"
+        f"  route    {route.name}: {settings.base_path}{route.prefix}/ -> "
+        + ", ".join(_shown(each.url) + " with a held key" * each.holds_key for each in route.upstreams)
         + (f" ({', '.join(route.models)})" if route.models else "")
-        + (", with a held key" if route.upstreams[0].holds_key else "")
         for route in settings.routes
     ]
 

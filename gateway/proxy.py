@@ -2,6 +2,7 @@
 
 import resource
 from collections.abc import Callable
+from functools import partial
 
 from starlette.types import Receive
 
@@ -11,19 +12,23 @@ from gateway.dialects.generic import Generic
 from gateway.downstream.body import Body, BodyBudget, CallerLeft
 from gateway.downstream.peek import decoded, peek
 from gateway.downstream.request import Request
+from gateway.failover.feeding import feed
 from gateway.failures import Failure, Outcome, Refusal
 from gateway.headers import tokens
+from gateway.inference import Purpose
 from gateway.jsontext import as_text
+from gateway.model_list import serve_union
 from gateway.relay.attempt import stream_headers
 from gateway.relay.call import Call
 from gateway.relay.reader import FAILED_ID, Reader
 from gateway.relay.stream import Stream
 from gateway.resume.service import Resumption
 from gateway.resume.wishes import claim_for, take_wish
-from gateway.routing import Router, by_model, model_in_path
+from gateway.routing import Route, Router, by_model
 from gateway.settings import Settings
 from gateway.telemetry.recorder import Recorder
 from gateway.telemetry.tally import Tally
+from gateway.upstream.renaming import model_in_path
 
 _SHUTDOWN = Failure(Outcome.SHUTDOWN, "The gateway shut down before the answer was complete.")
 
@@ -46,6 +51,7 @@ class Proxy:
     ) -> None:
         self.streams: dict[Stream, Callable[[Tally], None] | None] = {}
         """Each with what gives back its caller's slot."""
+        self._lists_open = 0
         self._gate = gate
         self._max_streams = max_streams
         self._router = router
@@ -58,8 +64,11 @@ class Proxy:
         body, relayed = Body(self._budget), False
         try:
             call, plain_body = await self._route(request, receive, body, tally)
-            if b"last-event-id" not in request.by_name or not await self._serve_comeback(request, tally):
-                relayed = await self._admit(call, plain_body, tally)
+            if b"last-event-id" in request.by_name and await self._serve_comeback(request, tally):
+                return
+            if call.purpose is Purpose.MODEL_LIST and await self._serve_model_list(call):
+                return
+            relayed = await self._admit(call, plain_body, tally)
         except CallerLeft:
             pass
         finally:
@@ -88,13 +97,11 @@ class Proxy:
         route = by_model(routes, model)
         tally.route = route.name
         tally.note_model(model)
-        if not route.anonymous:
-            await self._gate.authenticate(request)
-            tally.caller = request.caller
+        await self._check_access(request, route, rest)
+        tally.caller = request.caller
         if route.holds_key:
-            held_keys.check_use(request, route, rest, self._gate.cors)
             held_keys.check_body(request, route, rest, plain_body, peeked)
-        return Call(request, route, rest, body, peeked.stream), plain_body
+        return Call(request, route, rest, body, peeked, model), plain_body
 
     async def _serve_comeback(self, request: Request, tally: Tally) -> bool:
         """Answer a reconnect to a stream of ours. False if the Last-Event-ID is the upstream's."""
@@ -104,6 +111,32 @@ class Proxy:
             self._recorder.count_request(tally.route, 200)
             return True
         return await self._resumption.serve_cursor(request)
+
+    async def _serve_model_list(self, call: Call) -> bool:
+        routes, _ = self._router.by_path(call.request.path)
+        if len(routes) == 1:
+            return False
+        self._lists_open += 1
+        try:
+            served = await serve_union(call, routes, [route for route in routes if await self._is_open(route, call)])
+        finally:
+            self._lists_open -= 1
+        if served:
+            self._recorder.count_request(call.route.name, 200)
+        return served
+
+    async def _is_open(self, route: Route, call: Call) -> bool:
+        try:
+            await self._check_access(call.request, route, call.rest)
+        except Refusal:
+            return False
+        return True
+
+    async def _check_access(self, request: Request, route: Route, rest: bytes) -> None:
+        if not route.anonymous:
+            await self._gate.authenticate(request)
+        if route.holds_key:
+            held_keys.check_use(request, route, rest, self._gate.cors)
 
     async def _admit(self, call: Call, plain_body: bytes, tally: Tally) -> bool:
         """Start a generation, unless this request has had one. Returns whether it did."""
@@ -117,7 +150,7 @@ class Proxy:
         if request.response.over.done():
             raise CallerLeft
         release = self._gate.take_slot(call, plain_body)
-        stream = Stream(call, tally, self._on_end)
+        stream = Stream(call, tally, partial(feed, call, tally, self._recorder), self._on_end)
         self.streams[stream] = release
         self._recorder.opened(tally)
         if wish:
@@ -127,7 +160,7 @@ class Proxy:
         return True
 
     def _check_room(self) -> None:
-        if len(self.streams) >= self._max_streams:
+        if len(self.streams) + self._lists_open >= self._max_streams:
             message = f"The gateway has {self._max_streams} streams open (max_streams). Try again."
             raise Refusal(503, "overloaded", message, retry_after=1)
 

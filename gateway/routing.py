@@ -3,15 +3,11 @@
 import fnmatch
 import re
 from collections.abc import Iterable
-from urllib.parse import unquote
 
 from gateway.dialects import DIALECTS
 from gateway.failures import Refusal
 from gateway.settings import RouteSettings
 from gateway.upstream.forwarding import Upstream, is_plain_path
-
-_DEPLOYMENT = re.compile(rb"/deployments/([^/]+)/")
-_MODEL_METHOD = re.compile(rb"/models/([^/:]+):\w+$")
 
 
 def _any_of(globs: Iterable[str]) -> re.Pattern[str] | None:
@@ -28,6 +24,15 @@ class Route:
         self.dialect = DIALECTS.get(settings.dialect)
         self.done = settings.done.encode() if settings.done else None
         self.models = _any_of(settings.models)
+        self.names = [name for name in settings.models if not set(name) & set("*?[")]
+        """The models that it lists in full."""
+        self.balances = settings.balance == "least-streams"
+        self.retries = settings.retries
+        self.first_token_timeout = settings.first_token_timeout
+        self.continuation = settings.continuation
+        self.fails_over = bool(
+            len(settings.upstreams) > 1 or self.retries or self.first_token_timeout or self.continuation
+        )
         self.anonymous = settings.anonymous
         self.upstreams = [Upstream(upstream, settings) for upstream in settings.upstreams]
         self.holds_key = any(upstream.custody for upstream in self.upstreams)
@@ -84,9 +89,3 @@ def by_model(routes: list[Route], model: str | None) -> Route:
     if model is None:
         return routes[0]
     raise Refusal(404, "model_not_found", f"No route of this gateway takes the model {model[:128]!r}.")
-
-
-def model_in_path(method: str, path: bytes) -> str | None:
-    """Azure, Gemini and Vertex name the model in the path, and then ignore any in the body."""
-    found = _DEPLOYMENT.search(path) or (_MODEL_METHOD.search(path) if method == "POST" else None)
-    return unquote(found[1]) if found else None

@@ -108,7 +108,7 @@ QUOTA = json.dumps({"error": {"message": "No\n\ncredit", "type": "quota", "code"
     ("status", "body", "headers", "expected"),
     [
         (429, QUOTA, [], ("No\n\ncredit", "quota", "broke")),
-        (429, gzip.compress(QUOTA), [("content-encoding", "gzip")], ("No\n\ncredit", "quota", "broke")),
+        (429, gzip.compress(QUOTA, mtime=0), [("content-encoding", "gzip")], ("No\n\ncredit", "quota", "broke")),
         (503, b"<html>", [], ("The upstream answered 503.", "server_error", "upstream_error")),
         (200, b"{}", [], ("The upstream answered 200, but not with a stream.", "server_error", "upstream_error")),
     ],

@@ -96,7 +96,7 @@ MULTIPART = {"content-type": "multipart/form-data; boundary=b"}
     ("path", "body", "headers", "allowed"),
     [
         (CHAT_PATH, b'{"messages":[{"model":"x"}], "model" : "gpt-mini", "t":"\\ud83d"}', {}, True),
-        (CHAT_PATH, gzip.compress(b'{"model":"gpt-mini"}'), {"content-encoding": "gzip"}, True),
+        (CHAT_PATH, gzip.compress(b'{"model":"gpt-mini"}', mtime=0), {"content-encoding": "gzip"}, True),
         ("/v1/responses", b'{"model":"gpt-mini","background":false}', {}, True),
         ("/v1/audio/transcriptions", FORM % b"", MULTIPART, True),
         ("/v1beta/models/gpt-mini:generateContent", b"{}", {}, True),

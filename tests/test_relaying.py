@@ -88,7 +88,7 @@ async def test_a_compressed_stream_is_decoded_as_it_comes(gateway, upstream, cod
     assert (caller.ending, caller.header("content-encoding")) == ("clean", None)
 
 
-@pytest.mark.parametrize("body", [gzip.compress(b"data: a\n\n")[:-8], b"not gzip at all"])
+@pytest.mark.parametrize("body", [gzip.compress(b"data: a\n\n", mtime=0)[:-8], b"not gzip at all"])
 async def test_broken_compression_is_a_broken_answer(gateway, upstream, quick_cut, body):
     caller = await gateway.call("/events")
     (await upstream.next()).answer(200, body, [*SSE, ("content-encoding", "gzip")])

@@ -33,7 +33,7 @@ async def gateway(serve, upstream):
         ("/llm/x", GPT, {}, "/gpt/x"),
         ("/ai/llm/x", GPT, {}, "/gpt/x"),
         ("/llm/x", b'\xef\xbb\xbf {"text":"\\ud83d","model":"gpt-5"}', {}, "/gpt/x"),
-        ("/llm/x", gzip.compress(GPT), {"content-encoding": "gzip"}, "/gpt/x"),
+        ("/llm/x", gzip.compress(GPT, mtime=0), {"content-encoding": "gzip"}, "/gpt/x"),
         ("/llm/x", zstd.compress(GPT), {"content-encoding": "zstd"}, "/gpt/x"),
         ("/llm/x", FORM, {"content-type": "multipart/form-data; boundary=b"}, "/gpt/x"),
         ("/llm/openai/deployments/gpt-5/x", b"{}", {}, "/gpt/openai/deployments/gpt-5/x"),

@@ -9,7 +9,8 @@ from gateway.downstream.request import Request
 from gateway.failures import Refusal
 from gateway.inference import Purpose, purpose_of
 from gateway.jsontext import as_text
-from gateway.routing import Route, model_in_path
+from gateway.routing import Route
+from gateway.upstream.renaming import model_in_path
 
 
 def check_use(request: Request, route: Route, rest: bytes, cors: Cors) -> None:

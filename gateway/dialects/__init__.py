@@ -40,7 +40,10 @@ def declared_by_response(headers: Mapping[bytes, bytes]) -> type[Dialect] | None
     return next((dialect for name, dialect in _DECLARED_BY.items() if name in headers), None)
 
 
-def generic_like(dialect: Dialect) -> Dialect:
-    """What a stream becomes when its events are not those that its path proposed."""
+def read_with(dialect: Dialect, event: bytes, *, is_tail: bool = False) -> Dialect:
+    """Read an event, and return the dialect to go on with: a generic one, if the path had proposed wrongly."""
+    (dialect.read_tail if is_tail else dialect.read)(event)
+    if not dialect.mistaken:
+        return dialect
     kind = Generic if dialect.framer is Generic.framer else GenericLines
-    return kind(certain=True, done=dialect.done)
+    return read_with(kind(certain=True, done=dialect.done), event, is_tail=is_tail)

@@ -85,7 +85,7 @@ class Dialect:
         self.first_text_bytes = 0
         self.complete = False
         self.failure: Failure | None = None
-        self._usage: dict[str, int] = {}
+        self.usage: dict[str, int] = {}
 
     # Reading a request
 
@@ -102,11 +102,8 @@ class Dialect:
     begins_like = staticmethod(begins_like_events)
 
     def read(self, event: bytes) -> None:
-        name, lines = read_event(event)
-        if len(lines) > 1 and loads(whole := b"\n".join(lines)) is not NOT_JSON:
-            lines = [whole]
-        # Lines that do not add up to one value come from an upstream that omits blank lines.
-        for data in lines:
+        name, values = data_values(event)
+        for data in values:
             self._read_data(data, named_error=name == b"error")
 
     def read_tail(self, tail: bytes) -> None:
@@ -157,7 +154,7 @@ class Dialect:
             for field in self.input_fields + self.output_fields:
                 count = usage.get(field)
                 if type(count) is int and 0 <= count < _MAX_TOKENS:
-                    self._usage[field] = count
+                    self.usage[field] = count
 
     def _fail_with(self, payload: Payload) -> None:
         cause = "The upstream sent an error event."
@@ -168,6 +165,11 @@ class Dialect:
         if not self.certain and not data.startswith(b"{"):
             return True  # Plain text: this will turn out to be a generic stream.
         return data.strip() == DONE or loads(data) is not NOT_JSON
+
+    @property
+    def said_nothing(self) -> bool:
+        """No token, nor any reason for that."""
+        return not (self.has_token or self.complete)
 
     @property
     def complete_at_clean_end(self) -> bool:
@@ -182,7 +184,7 @@ class Dialect:
         return self._total(self.input_fields), self._total(self.output_fields)
 
     def _total(self, fields: tuple[str, ...]) -> int | None:
-        counts = [self._usage[field] for field in fields if field in self._usage]
+        counts = [self.usage[field] for field in fields if field in self.usage]
         return sum(counts) if counts else None
 
     # Writing
@@ -215,6 +217,14 @@ class Dialect:
     def error_afterword(self, error: Error) -> bytes:
         """Sent a moment after the frame, in a write of its own."""
         return b""
+
+
+def data_values(event: bytes) -> tuple[bytes, list[bytes]]:
+    """An event's name and its data. Lines that do not add up to one value came without blank lines between them."""
+    name, lines = read_event(event)
+    if len(lines) > 1 and loads(whole := b"\n".join(lines)) is not NOT_JSON:
+        return name, [whole]
+    return name, lines
 
 
 def _holds_error(payload: Payload) -> bool:

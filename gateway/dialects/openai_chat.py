@@ -30,6 +30,10 @@ class OpenAIChat(Dialect):
             or payload.get("object") == "chat.completion.chunk"
         )
 
+    @property
+    def said_nothing(self) -> bool:
+        return not (self.has_token or any((self._finished or {}).values()))
+
     def _on_done(self) -> None:
         self.complete = self._done_seen = True
 

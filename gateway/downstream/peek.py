@@ -11,7 +11,7 @@ from gateway.downstream.body import too_large
 from gateway.downstream.fields import fields_of, is_form
 from gateway.downstream.request import Request
 from gateway.failures import Refusal
-from gateway.jsontext import as_object, loads
+from gateway.jsontext import loads
 
 _MAX_MODEL_BYTES = 1024
 
@@ -19,7 +19,11 @@ _MAX_MODEL_BYTES = 1024
 class Peek(msgspec.Struct, gc=False):
     model: Any = None
     stream: Any = None
+    background: Any = None
 
+
+UNREADABLE = Peek()
+"""Of a body that is neither a JSON object nor a form."""
 
 _decode = msgspec.json.Decoder(Peek).decode
 _begins_like_json = re.compile(rb"(?:\xef\xbb\xbf)?\s*\{").match
@@ -49,8 +53,9 @@ def peek(body: bytes, content_type: bytes) -> Peek:
         return Peek(field and body[field.start : field.end][:_MAX_MODEL_BYTES].decode(errors="replace"))
     # Otherwise Content-Type is no guide: `curl -d` calls JSON a form.
     if not _begins_like_json(body):
-        return Peek()
+        return UNREADABLE if body else Peek()
     try:
         return _decode(body)
     except (ValueError, RecursionError):
-        return Peek(*map(as_object(loads(body)).get, Peek.__struct_fields__))
+        fields = loads(body)
+        return Peek(*map(fields.get, Peek.__struct_fields__)) if isinstance(fields, dict) else UNREADABLE

@@ -138,3 +138,7 @@ class Request:
     def accepts_only_events(self) -> bool:
         accept = self.header(b"accept").lower()
         return accept.startswith(b"text/event-stream") and b"," not in accept
+
+    @property
+    def is_from_openai_sdk(self) -> bool:
+        return b"x-stainless-lang" in self.by_name or b"OpenAI/" in self.header(b"user-agent")

@@ -4,21 +4,21 @@ import asyncio
 import logging
 from functools import partial
 from time import monotonic
-from typing import Protocol, cast
+from typing import cast
 
 import httpx
 
 from gateway.alarm import Alarm
 from gateway.compression import decoder_for
-from gateway.dialects.base import Dialect
 from gateway.failures import Error, Failure, Outcome
 from gateway.headers import HOP_BY_HOP, Headers, end_to_end, joined, tokens
 from gateway.jsontext import dumps
 from gateway.relay.call import Call
-from gateway.relay.seam import Head
+from gateway.relay.seam import Head, Receiver
 from gateway.sse.framing import Framer
 from gateway.upstream.body import Consumer, DecodedBody, Gatherer, PushBody, Valve
 from gateway.upstream.forwarding import Upstream
+from gateway.upstream.renaming import body_with_model, path_with_model
 
 logger = logging.getLogger(__name__)
 
@@ -32,23 +32,6 @@ _BROKE_OFF = Failure(Outcome.UPSTREAM_TRUNCATED, "The upstream's connection brok
 _KEY_REFUSED = Error(401, "upstream_key_refused", "The upstream refused the key that the gateway holds for it.")
 
 
-class Receiver(Protocol):
-    """The Stream, as an Attempt sees it."""
-
-    dialect: Dialect
-    committed: bool
-
-    def start(self, head: Head) -> None: ...
-
-    def write(self, data: bytes, events: int) -> None: ...
-
-    def refuse(self, head: Head, body: bytes) -> None:
-        """A whole answer with an error status, in place of the other three."""
-
-    def end(self, failure: Failure | None, tail: bytes = b"") -> None:
-        """`failure` is None if the body ended cleanly. `tail` is what it left unfinished."""
-
-
 class Attempt:
     __slots__ = (
         "_alarm",
@@ -56,25 +39,39 @@ class Attempt:
         "_call",
         "_framer",
         "_gatherer",
+        "_gathers_errors",
+        "_is_closed",
         "_omits_blank_lines",
         "_paused",
-        "_receiver",
         "_task",
         "_undecided",
         "_upstream",
+        "receiver",
     )
 
-    def __init__(self, call: Call, upstream: Upstream, receiver: Receiver) -> None:
+    def __init__(
+        self,
+        call: Call,
+        upstream: Upstream,
+        receiver: Receiver,
+        *,
+        gathers_errors: bool = False,
+        releases_body: bool = True,
+        body: bytes | None = None,
+    ) -> None:
+        """With `gathers_errors`, an error status comes whole, by `refuse`. `body` replaces the caller's."""
+        upstream.active += 1
+        self._gathers_errors = gathers_errors or upstream.custody is not None
         self._call = call
         self._upstream = upstream
         self._gatherer: Gatherer | None = None
-        self._receiver = receiver
+        self.receiver = receiver
         self._body: Valve | None = None
         self._framer: Framer | None = None
         self._undecided: tuple[Head, bytes] | None = None
         self._alarm: Alarm | None = None
-        self._paused = self._omits_blank_lines = False
-        self._task: asyncio.Task[None] | None = asyncio.create_task(self._open())
+        self._is_closed = self._paused = self._omits_blank_lines = False
+        self._task: asyncio.Task[None] | None = asyncio.create_task(self._open(body, releases_body))
 
     def pause(self) -> None:
         self._paused = True
@@ -87,8 +84,14 @@ class Attempt:
             self._body.resume()
         self._watch_lines()
 
+    def time_out(self, failure: Failure) -> None:
+        self.receiver.end(failure, self.close())
+
     def close(self) -> bytes:
-        """Hang up, in whatever phase, and return the unfinished event."""
+        if self._is_closed:
+            return b""
+        self._is_closed = True
+        self._upstream.active -= 1
         task, self._task = self._task, None
         if task:
             task.cancel()
@@ -101,13 +104,26 @@ class Attempt:
         framer, self._framer = self._framer, None
         return bytes(framer.held) if framer and not framer.overflowed else b""
 
-    async def _open(self) -> None:
+    async def _request(self, body: bytes | None, releases_body: bool) -> httpx.Request:
         call, upstream = self._call, self._upstream
+        request, path = call.request, upstream.path_for(call.rest)
+        if upstream.model and call.is_inference:
+            path = path_with_model(request.method, path, upstream.model)
+            if call.is_readable:
+                body = body_with_model(body or await call.plain_body(), request.header(b"content-type"), upstream.model)
+        sent = call.body.release if releases_body else None
+        return upstream.build_request(
+            request,
+            path,
+            call.error_dialect,
+            call.body.data if body is None else body,
+            sent=sent,
+            is_decoded=body is not None,
+        )
+
+    async def _open(self, body: bytes | None, releases_body: bool) -> None:
         try:
-            request = upstream.build_request(
-                call.request, upstream.path_for(call.rest), call.error_dialect, call.body.data, call.body.release
-            )
-            response = await upstream.transport.handle_async_request(request)
+            response = await self._upstream.transport.handle_async_request(await self._request(body, releases_body))
             self._task = None
             self._on_response(response)
             return
@@ -121,7 +137,7 @@ class Attempt:
             logger.exception("Relaying a request failed")
             failure = Failure(Outcome.UPSTREAM_ERROR, "The gateway failed to relay the request: see its log.")
         self._task = None
-        self._receiver.end(failure)
+        self.receiver.end(failure, self.close())
 
     def _on_response(self, response: httpx.Response) -> None:
         body = self._body = cast(PushBody, response.stream)
@@ -133,10 +149,10 @@ class Attempt:
         if custody:
             headers = custody.shown_headers(headers)
         head = Head(response.status_code, headers, self._call.dialect_for(response.status_code, named))
-        gathers = head.status >= 400 and custody is not None and self._call.request.method != "HEAD"
+        gathers = head.status >= 400 and self._gathers_errors and self._call.request.method != "HEAD"
 
         # After an early 200 even an error body is ours to read.
-        is_read = head.dialect or gathers or self._receiver.committed
+        is_read = head.dialect or gathers or self.receiver.committed
         decoder = decoder_for(named.get(b"content-encoding", b"")) if is_read else None
         if decoder:
             head = head._replace(headers=_without(headers, b"content-encoding", b"content-length"))
@@ -149,7 +165,8 @@ class Attempt:
             self._undecided = (head, b"")
         elif not gathers:
             self._start(head)
-        body.push_to(consumer)
+        if not self._is_closed:
+            body.push_to(consumer)
         if self._paused:
             self.pause()
 
@@ -162,14 +179,14 @@ class Attempt:
                 body = dumps(self._call.error_dialect.error_object(_KEY_REFUSED))
                 headers = [*_without(headers, b"content-type"), (b"content-type", b"application/json")]
         headers = [*_without(headers, b"content-length"), (b"content-length", b"%d" % len(body))]
-        self._receiver.refuse(Head(head.status, headers), body)
+        self.receiver.refuse(Head(head.status, headers), body)
 
     def _start(self, head: Head) -> None:
         if head.dialect:
             self._framer = head.dialect.framer(self._call.route.stream.max_event_bytes)
-            self._receiver.start(Head(head.status, stream_headers(head.headers), head.dialect))
+            self.receiver.start(Head(head.status, stream_headers(head.headers), head.dialect))
         else:
-            self._receiver.start(Head(head.status, end_to_end(head.headers)))
+            self.receiver.start(Head(head.status, end_to_end(head.headers)))
 
     def feed(self, data: bytes) -> None:
         framer = self._framer
@@ -178,12 +195,12 @@ class Attempt:
             return
         block, events = framer.feed(data)
         if block:
-            self._receiver.write(block, events)
-        if framer.held:
+            self.receiver.write(block, events)
+        if framer.held and not self._is_closed:
             if framer.overflowed:
                 limit = self._call.route.stream.max_event_bytes
                 cause = f"The upstream sent an event of over {limit} bytes (max_event_bytes)."
-                self._receiver.end(Failure(Outcome.EVENT_TOO_LARGE, cause))
+                self.receiver.end(Failure(Outcome.EVENT_TOO_LARGE, cause), self.close())
             self._watch_lines(restart=bool(block))
 
     def finish(self, clean: bool) -> None:
@@ -191,11 +208,12 @@ class Attempt:
             self._decide(is_stream=not self._undecided[1].strip())
         if self._framer and not clean and (self._omits_blank_lines or self._framer.held.count(b"\ndata:") > 1):
             self._release_lines()
-        self._receiver.end(None if clean else _BROKE_OFF, self.close())
+        if not self._is_closed:
+            self.receiver.end(None if clean else _BROKE_OFF, self.close())
 
     def _feed_unframed(self, data: bytes) -> None:
         if self._undecided is None:
-            self._receiver.write(data, 0)
+            self.receiver.write(data, 0)
             return
         head, start = self._undecided
         start += data
@@ -213,7 +231,7 @@ class Attempt:
                 self._start(head._replace(headers=[*headers, (b"content-type", head.dialect.media_type)]))
             else:
                 self._start(head._replace(dialect=None))
-            if start:
+            if start and not self._is_closed:
                 self.feed(start)
 
     def _watch_lines(self, *, restart: bool = False) -> None:
@@ -231,13 +249,13 @@ class Attempt:
 
     def _release_lines(self) -> None:
         if self._framer and self._framer.holds_new_lines:
-            dialect = self._receiver.dialect
+            dialect = self.receiver.dialect
             # An id can only follow a whole event.
             any_line = dialect.free_form and not self._call.resumable
             block, events = self._framer.release_lines(None if any_line else dialect.stands_alone)
             if block:
                 self._omits_blank_lines = True
-                self._receiver.write(block, events)
+                self.receiver.write(block, events)
 
 
 def stream_headers(headers: Headers) -> Headers:

@@ -1,10 +1,13 @@
 """What is known about a request before it goes upstream, and what that says about its answer."""
 
+import sys
+
 from gateway.compression import decoder_for, is_identity
 from gateway.dialects import declared_by_response, owning_path, proposed_by_path, spoken_by_caller
 from gateway.dialects.base import Dialect
 from gateway.dialects.generic import Generic
 from gateway.downstream.body import Body
+from gateway.downstream.peek import UNREADABLE, Peek, decoded
 from gateway.downstream.request import Request
 from gateway.headers import media_type
 from gateway.inference import Purpose, purpose_of
@@ -19,7 +22,10 @@ class Call:
         "api_path",
         "body",
         "expected",
+        "is_inference",
+        "is_readable",
         "known_to_stream",
+        "model",
         "proposed",
         "purpose",
         "request",
@@ -28,14 +34,21 @@ class Call:
         "route",
     )
 
-    def __init__(self, request: Request, route: Route, rest: bytes, body: Body, stream_field: object) -> None:
+    def __init__(
+        self, request: Request, route: Route, rest: bytes, body: Body, peeked: Peek, model: str | None
+    ) -> None:
         self.request = request
         self.route = route
         self.body = body
         self.resumable = False
         self.rest = rest
         self.purpose = purpose_of(request.method, rest)
-        upstream_path = route.upstreams[0].path_for(rest)
+        self.model = model
+        self.is_readable = peeked is not UNREADABLE
+        self.is_inference = route.always_streams(rest) or (self.purpose is not Purpose.OTHER and not peeked.background)
+        """It leaves nothing behind on an upstream, so it may go to any, and more than once."""
+        # Through each, so that a path that would climb out of one is refused now.
+        upstream_path, *_ = [upstream.path_for(rest) for upstream in route.upstreams]
 
         # Either the caller's path or the upstream's may lack the version segment.
         self.api_path = rest[-PATH_END_BYTES:]
@@ -46,7 +59,7 @@ class Call:
         self.proposed = proposed
 
         declared = route.dialect
-        asked = proposed is not None and proposed.asks_to_stream(stream_field, declared=proposed is declared)
+        asked = proposed is not None and proposed.asks_to_stream(peeked.stream, declared=proposed is declared)
         self.known_to_stream = request.method not in ("HEAD", "OPTIONS") and (
             (asked and request.method == "POST")
             or request.accepts_only_events
@@ -78,6 +91,9 @@ class Call:
         if media:
             return self._dialect_of(media)
         return (declared_by_response(headers) or self.expected) if self.known_to_stream else None
+
+    async def plain_body(self) -> bytes:
+        return await decoded(self.request, self.body.data, sys.maxsize)  # Its size was checked on arrival.
 
     def follow(self, dialect: type[Dialect]) -> Dialect:
         """A fresh reader of one answer."""

@@ -79,7 +79,7 @@ class Reader:
         self._style = settings.heartbeat_style
         self._watches_ids = False
         if self._style in (HeartbeatStyle.AUTO, HeartbeatStyle.EVENT):
-            self._watches_ids = not _is_openai_sdk(request)
+            self._watches_ids = not request.is_from_openai_sdk
             self._style = HeartbeatStyle.BLOCK if self._watches_ids else HeartbeatStyle.LINE
         self._response.watch(self)
         if known_to_stream:
@@ -223,7 +223,3 @@ class Reader:
             return now + (HANG_UP_SECONDS if self._dialect and not self._ends_cleanly else _DELIVERY_CHECK_SECONDS)
         (self._response.finish if self._ends_cleanly else self._response.cut)()
         return math.inf
-
-
-def _is_openai_sdk(request: Request) -> bool:
-    return b"x-stainless-lang" in request.by_name or b"OpenAI/" in request.header(b"user-agent")

@@ -1,9 +1,9 @@
-"""The interface between a Stream and whatever reads it. No method awaits or raises."""
+"""The interfaces on either side of a Stream, which stages have too. No method awaits or raises."""
 
 from typing import NamedTuple, Protocol
 
 from gateway.dialects.base import Dialect, HeartbeatStyle
-from gateway.failures import Outcome
+from gateway.failures import Failure, Outcome
 from gateway.headers import Headers
 
 
@@ -22,8 +22,46 @@ class Ending(NamedTuple):
     afterword: bytes = b""
 
 
+class Receiver(Protocol):
+    """Down, from an Attempt towards its Stream."""
+
+    @property
+    def dialect(self) -> Dialect: ...
+
+    @property
+    def committed(self) -> bool:
+        """The caller has been told that a stream follows."""
+
+    def start(self, head: Head) -> None: ...
+
+    def write(self, data: bytes, events: int) -> None: ...
+
+    def end(self, failure: Failure | None, tail: bytes = b"") -> None:
+        """`failure` is None if the body ended cleanly. `tail` is what it left unfinished."""
+
+    def refuse(self, head: Head, body: bytes) -> None:
+        """A whole answer with an error status, in place of the three above."""
+
+    def note_life(self) -> None:
+        """Restart the idle timeout, although there is nothing to write."""
+
+
+class Feeder(Protocol):
+    """Up, from a Stream towards its Attempt."""
+
+    def pause(self) -> None: ...
+
+    def resume(self) -> None: ...
+
+    def time_out(self, failure: Failure) -> None:
+        """Give up on this upstream. Unless another is tried, `end` follows."""
+
+    def close(self) -> bytes:
+        """Hang up, in whatever phase, and return the unfinished event."""
+
+
 class Sink(Protocol):
-    """Down, towards the caller."""
+    """Down, from a Stream towards the caller."""
 
     def start(self, head: Head) -> None: ...
 
@@ -37,7 +75,7 @@ class Sink(Protocol):
 
 
 class Source(Protocol):
-    """Up, towards the model."""
+    """Up, from a Reader towards its Stream."""
 
     def pause(self) -> None: ...
 

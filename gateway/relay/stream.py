@@ -1,18 +1,19 @@
 """One answer, from the request to its single exit: dialect, idle timeout, usage and outcome."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from time import monotonic
 
 from gateway.alarm import Alarm
-from gateway.dialects import generic_like
+from gateway.dialects import read_with
 from gateway.dialects.base import HeartbeatStyle, read_error
 from gateway.downstream.response import error_answer
 from gateway.failures import Error, Failure, Outcome
 from gateway.headers import media_type
 from gateway.jsontext import loads
-from gateway.relay.attempt import Attempt, stream_headers
+from gateway.relay.attempt import stream_headers
 from gateway.relay.call import Call
-from gateway.relay.seam import Ending, Head, Sink
+from gateway.relay.seam import Ending, Feeder, Head, Receiver, Sink
 from gateway.sse.events import read_event
 from gateway.telemetry.tally import BYTES_PER_TOKEN, Tally
 
@@ -29,11 +30,12 @@ _STOPPED_EARLY = Failure(Outcome.UPSTREAM_TRUNCATED, "The upstream stopped befor
 class Stream:
     __slots__ = (
         "_alarm",
-        "_attempt",
         "_bytes",
         "_call",
         "_envelope",
         "_failed_at",
+        "_feed",
+        "_feeder",
         "_head",
         "_kept",
         "_last_event",
@@ -49,9 +51,12 @@ class Stream:
     )
 
     _sink: Sink
-    _attempt: Attempt
+    _feeder: Feeder
 
-    def __init__(self, call: Call, tally: Tally, on_end: Callable[["Stream"], None]) -> None:
+    def __init__(
+        self, call: Call, tally: Tally, feed: Callable[[Receiver], Feeder], on_end: Callable[["Stream"], None]
+    ) -> None:
+        self._feed = feed
         self._call = call
         self._on_end = on_end
         self._alarm = Alarm(self._on_alarm)
@@ -64,19 +69,18 @@ class Stream:
         self._paused_at: float | None = None
         self._failed_at: float | None = None
         self.committed = False
-        """The caller has been told that a stream follows."""
         self.dialect = call.follow(call.expected)
         self.tally = tally
         tally.is_stream = call.known_to_stream
 
     def open(self, sink: Sink) -> None:
         self._sink = sink
-        self._attempt = Attempt(self._call, self._call.route.upstreams[0], self)
+        self._feeder = self._feed(self)
         self._on_alarm(self._last_event)
 
     def stop(self, failure: Failure) -> None:
         """End now. An answer that is already complete still counts as such."""
-        self.end(failure, self._attempt.close())
+        self.end(failure, self._feeder.close())
 
     # From the Attempt
 
@@ -114,6 +118,9 @@ class Stream:
         else:
             self._sink.write(data, events)
 
+    def note_life(self) -> None:
+        self._last_sign = monotonic()
+
     def refuse(self, head: Head, body: bytes) -> None:
         self.start(head)
         if body:
@@ -124,7 +131,7 @@ class Stream:
         if self._over:
             return
         self._over = True
-        self._attempt.close()
+        self._feeder.close()
         if self._relays_events:
             self._end_events(failure, tail)
         elif self.committed:
@@ -139,19 +146,19 @@ class Stream:
     def pause(self) -> None:
         if self._paused_at is None and not self._over:
             self._paused_at = monotonic()
-            self._attempt.pause()
+            self._feeder.pause()
 
     def resume(self) -> None:
         if self._paused_at is not None:
             self._account_for_pause()
             self._paused_at = None
-            self._attempt.resume()
+            self._feeder.resume()
 
     def leave(self, outcome: Outcome) -> None:
         if self._over:
             return
         self._over = True
-        self._attempt.close()
+        self._feeder.close()
         if self.dialect.failure:
             self._exit(Ending(Outcome.UPSTREAM_ERROR, whole=False), self.dialect.failure.cause)
         elif self.dialect.complete and outcome is Outcome.CLIENT_CLOSED:
@@ -195,10 +202,7 @@ class Stream:
         for piece in pieces:
             end = start + len(piece)
             if len(pieces) == 1 or dialect.worth_reading(piece):
-                dialect.read(piece)
-                if dialect.mistaken:
-                    dialect = self.dialect = generic_like(dialect)
-                    dialect.read(piece)
+                dialect = self.dialect = read_with(dialect, piece)
                 if dialect.has_token and self.tally.first_token_at is None:
                     self.tally.first_token_at = monotonic()
                     self._bytes, self._envelope = len(block) - start, len(piece) - dialect.first_text_bytes
@@ -234,11 +238,16 @@ class Stream:
         else:
             deadline = since + idle_timeout
         if now >= deadline:
-            cause = f"The upstream sent nothing for {idle_timeout:g} s (idle_timeout)."
-            self.stop(Failure(Outcome.UPSTREAM_TIMEOUT, cause))
-        else:
-            # Never further off than the wait after an ending, so that an ending need not reset it.
-            self._alarm.ring_by(min(deadline, now + AFTER_ENDING_SECONDS))
+            failure = Failure(
+                Outcome.UPSTREAM_TIMEOUT, f"The upstream sent nothing for {idle_timeout:g} s (idle_timeout)."
+            )
+            if self._failed_at is None and not self.dialect.complete:
+                self._feeder.time_out(failure)
+            else:
+                self.stop(failure)
+            deadline = now + idle_timeout  # In case there is another try.
+        # Never further off than the wait after an ending, so that an ending need not reset it.
+        self._alarm.ring_by(min(deadline, now + AFTER_ENDING_SECONDS))
 
     def _account_for_pause(self) -> None:
         """The time that we kept the upstream waiting is no silence of its own."""
@@ -253,10 +262,7 @@ class Stream:
     def _end_events(self, failure: Failure | None, tail: bytes) -> None:
         clean = failure is None
         if tail and self._failed_at is None:
-            self.dialect.read_tail(tail)
-            if self.dialect.mistaken:
-                self.dialect = generic_like(self.dialect)
-                self.dialect.read_tail(tail)
+            self.dialect = read_with(self.dialect, tail, is_tail=True)
         dialect = self.dialect
         if dialect.failure:
             failure = dialect.failure
@@ -305,6 +311,7 @@ class Stream:
 
     def _end_with_status(self, failure: Failure) -> None:
         error = failure.error
+        error = replace(error, message=self._call.route.redacted(error.message.encode(errors="replace")).decode())
         headers, body = error_answer(self._call.error_dialect, error, 1 if error.status == 503 else None)
         self.tally.status = error.status
         self._sink.start(Head(error.status, headers))

@@ -96,6 +96,9 @@ class ResumeSettings(RouteResumeSettings):
 
 class UpstreamSettings(Section):
     url: UpstreamUrl
+    name: str = ""
+    model: Text | None = None
+    forward_credentials: bool | None = None
     ca_file: Annotated[Path, AfterValidator(_ca_file)] | None = None
     api_key_env: KeyVariable | None = None
     api_key_file: Annotated[Path, AfterValidator(_key_file)] | None = None
@@ -109,6 +112,10 @@ class UpstreamSettings(Section):
         return [value.rpartition(" ")[2].encode() for value in (*values, *self.url.params.get_list("key"))]
 
     @property
+    def origin(self) -> tuple[str, bytes]:
+        return self.url.scheme, self.url.netloc
+
+    @property
     def holds_key(self) -> bool:
         return bool(self.api_key_env or self.api_key_file or self.fixed_secrets)
 
@@ -116,6 +123,8 @@ class UpstreamSettings(Section):
     def _has_one_key(self) -> Self:
         if self.api_key_env and self.api_key_file:
             raise ValueError("give api_key_env or api_key_file, not both")
+        if self.forward_credentials and self.holds_key:
+            raise ValueError("forward_credentials cannot be true on an upstream that has a key of its own")
         if self.api_key_header and not (self.api_key_env or self.api_key_file):
             raise ValueError("api_key_header needs api_key_env or api_key_file")
         return self
@@ -126,6 +135,10 @@ class RouteSettings(Section):
     prefix: PathPrefix = ""
     models: Items[Text] = []
     dialect: Annotated[str, one_of("auto", *DIALECTS)] = "auto"
+    balance: Annotated[str, one_of("in-order", "least-streams")] = "in-order"
+    retries: Annotated[int, Field(ge=0, le=100)] = 0
+    first_token_timeout: Timeout | None = None
+    continuation: bool = False
     allow_paths: Items[Text] = []
     anonymous: bool = False
     preserve_host: bool = False
@@ -151,9 +164,21 @@ class RouteSettings(Section):
 
     @field_validator("upstreams")
     @classmethod
-    def _has_one_upstream(cls, upstreams: list[UpstreamSettings]) -> list[UpstreamSettings]:
-        if len(upstreams) != 1:
-            raise ValueError("a route takes exactly one upstream")
+    def _keep_keys_apart(cls, upstreams: list[UpstreamSettings]) -> list[UpstreamSettings]:
+        if not upstreams:
+            raise ValueError("a route needs an upstream")
+        names: set[str] = set()
+        for index, upstream in enumerate(upstreams):
+            is_elsewhere = upstream.origin != upstreams[0].origin
+            if is_elsewhere and not upstream.holds_key and upstream.forward_credentials is None:
+                raise ValueError(
+                    f"upstreams[{index}] is at another origin than the first, and would be sent the caller's key "
+                    "for that one: give it a key of its own, or say forward_credentials = true or false"
+                )
+            upstream.name = upstream.name or upstream.url.netloc.decode()
+            if upstream.name in names:
+                upstream.name += f"#{index}"
+            names.add(upstream.name)
         return upstreams
 
     @model_validator(mode="after")

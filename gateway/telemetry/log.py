@@ -80,6 +80,8 @@ def _describe(fields: Entry) -> list[str]:
     counts = [f"{n} {way}" for way in ("in", "out") if (n := fields.get(f"{way}put_tokens")) is not None]
     if counts:
         words.append(f"tokens={', '.join(counts)}")
+    if len(fields.get("tries", ())) > 1:
+        words.append(f"{'continued' if fields['continuations'] else 'tried'}=[{', '.join(fields['tries'])}]")
     return [*words, f"id={fields['request_id']}", *filter(None, [fields.get("cause")])]
 
 

@@ -43,6 +43,15 @@ class Metrics:
             "gateway_event_loop_lag_seconds", "How late a timer ran.", buckets=_LAG, registry=self.registry
         )
         self.refusals = counter("gateway_refusals", "Requests that the gateway turned away.", "reason")
+        self.tries = counter(
+            "gateway_upstream_tries", "Tries, where a route can fail over.", "route", "upstream", "result"
+        )
+        self.continuations = counter("gateway_continuations", "Answers that broke off.", "route", "result")
+        self.upstream_out = _by_labels(
+            Gauge(
+                "gateway_upstream_out", "1 while an upstream is skipped.", ["route", "upstream"], registry=self.registry
+            )
+        )
         self.resumes = counter("gateway_resumes", "Requests that came back for a stream.", "result")
         self.replayed = Counter("gateway_replayed_events", "Events sent from a replay log.", registry=self.registry)
         self.replay_bytes = Gauge("gateway_replay_bytes", "Memory of the replay logs.", registry=self.registry)

@@ -44,6 +44,8 @@ class Recorder:
             "upstream_request_id": tally.upstream_request_id,
             "cause": tally.cause,
         }
+        if tally.tries:
+            fields |= {"tries": tally.tries, "continuations": tally.continuations}
         level = "info" if tally.outcome in (Outcome.COMPLETED, Outcome.CLIENT_CLOSED) else "warning"
         self._log.write(level, "stream" if tally.is_stream else "request", fields)
 
@@ -57,6 +59,14 @@ class Recorder:
         tally = Tally.of(request)
         tally.route = stream.route
         self._log.write("info", "resume", _identity(tally, status, result) | {"first_request_id": stream.request_id})
+
+    def tried(self, tally: Tally, upstream: str, result: str) -> None:
+        tally.tries = [*(tally.tries or ()), f"{upstream} {result}"]
+        self.metrics.tries(tally.route, upstream, result).inc()
+
+    def continued(self, tally: Tally, result: str) -> None:
+        tally.continuations += result == "spliced"
+        self.metrics.continuations(tally.route, result).inc()
 
     def replayed(self, events: int) -> None:
         self.metrics.replayed.inc(events)

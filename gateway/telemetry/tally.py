@@ -29,6 +29,9 @@ class Tally:
     model: str | None = None
     dialect: type[Dialect] | None = None
     upstream_request_id: str | None = None
+    tries: list[str] | None = None
+    """Each upstream that was tried, with its result, where a route can fail over."""
+    continuations: int = 0
     is_stream: bool = False
     accepted: bool = False
     """The upstream answered 2xx, so the model is a real one."""

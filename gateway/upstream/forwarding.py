@@ -12,6 +12,7 @@ from gateway.failures import Refusal
 from gateway.headers import HOP_BY_HOP, Headers, end_to_end, is_credential, joined
 from gateway.settings import RouteSettings, UpstreamSettings
 from gateway.upstream.custody import WITHHELD_REQUEST_HEADERS, Custody
+from gateway.upstream.health import Health
 from gateway.upstream.transport import Payload, Transport
 
 _VERSION = rb"/v\d+(?:(?:alpha|beta)\d*)?"
@@ -30,7 +31,13 @@ class Upstream:
         self.url = settings.url
         self.transport = Transport(settings.url, settings.ca_file)
         self.custody = Custody(settings) if settings.holds_key else None
-        self._forwards_credentials = not settings.holds_key
+        self.name = settings.name
+        self.model = settings.model
+        self.health = Health()
+        self.active = 0
+        self.last_chosen_at = 0.0
+        self._settings = settings
+        self._forwards_credentials = not settings.holds_key and settings.forward_credentials is not False
         self._preserve_host = route.preserve_host
         self._fixed = [(name.encode(), value.get_secret_value().encode()) for name, value in settings.headers.items()]
         self._host = settings.url.netloc
@@ -38,6 +45,9 @@ class Upstream:
         self._base = self._typed_path.rstrip(b"/")
         self._versioned = bool(_ENDS_IN_VERSION.search(self._base))
         self._parameters = [item for item in query.split(b"&") if item]
+
+    def shares_credentials_with(self, other: "Upstream") -> bool:
+        return bool(self._settings.forward_credentials) or self._settings.origin == other._settings.origin
 
     def path_for(self, rest: bytes) -> bytes:
         """The upstream's path for what follows the route's prefix."""
@@ -48,14 +58,24 @@ class Upstream:
         return self._base + rest if rest else self._typed_path
 
     def build_request(
-        self, request: Request, path: bytes, dialect: type[Dialect], body: bytes, sent: Callable[[], None] | None = None
+        self,
+        request: Request,
+        path: bytes,
+        dialect: type[Dialect],
+        body: bytes,
+        *,
+        sent: Callable[[], None] | None = None,
+        withhold: bool = False,
+        is_decoded: bool = False,
     ) -> httpx.Request:
-        headers = end_to_end(request.headers, _REWRITTEN)
+        """`withhold` the caller's credentials in any case. `is_decoded` if the body has lost its Content-Encoding."""
+        withhold = withhold or not self._forwards_credentials
+        headers = end_to_end(request.headers, _REWRITTEN | {b"content-encoding"} if is_decoded else _REWRITTEN)
         host = self._host
         if self._preserve_host:
             host = request.header(b"host") or host
             headers = _with_forwarded(headers, request)
-        if not self._forwards_credentials:
+        if withhold:
             headers = [header for header in headers if not (is_credential(header[0]) or header[0] == b"cookie")]
         headers = [(b"host", host), *headers, (b"accept-encoding", b"identity")]
         ours = self._fixed
@@ -67,14 +87,14 @@ class Upstream:
             headers = [header for header in headers if header[0] not in replaced] + list(replaced.items())
         if request.declares_body:
             headers.append((b"content-length", b"%d" % len(body)))
-        extensions = {"target": path + self._query_for(request), "sent": sent}
+        extensions = {"target": path + self._query_for(request, withhold), "sent": sent}
         return httpx.Request(request.method, self.url, headers=headers, stream=Payload(body), extensions=extensions)
 
-    def _query_for(self, request: Request) -> bytes:
-        if not self._parameters and (self._forwards_credentials or not request.query):
+    def _query_for(self, request: Request, withhold: bool) -> bytes:
+        if not self._parameters and not (withhold and request.query):
             return request.question_mark + request.query
         given = [(unquote_to_bytes(item.partition(b"=")[0]), item) for item in request.query.split(b"&") if item]
-        if not self._forwards_credentials:
+        if withhold:
             given = [pair for pair in given if not _CREDENTIAL_PARAMETER(pair[0])]
         names = dict(given)
         items = [item for _, item in given] + [

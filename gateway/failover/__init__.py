@@ -1,0 +1,1 @@
+"""Surviving an upstream: further tries before the first token, and continuation after it."""

@@ -1,0 +1,266 @@
+"""The stage that asks for the rest of an answer that broke off, and splices it in."""
+
+import asyncio
+from collections.abc import Callable
+from functools import partial
+from time import monotonic
+
+from gateway.dialects import read_with
+from gateway.dialects.anthropic import Anthropic
+from gateway.dialects.base import DONE, Dialect, Payload, data_values
+from gateway.dialects.openai_chat import OpenAIChat
+from gateway.failover import verdict
+from gateway.failover.anthropic_splicer import AnthropicSplicer
+from gateway.failover.chat_splicer import ChatSplicer
+from gateway.failover.echo import Restarted
+from gateway.failover.splicer import Splicer
+from gateway.failover.tries import Report, Tries, no_first_token
+from gateway.failures import Failure, Outcome
+from gateway.jsontext import as_object, dumps, loads
+from gateway.relay.attempt import Attempt
+from gateway.relay.call import Call
+from gateway.relay.seam import Feeder, Head, Receiver
+from gateway.upstream.forwarding import Upstream
+
+SPLICERS: dict[type[Dialect], Callable[[], Splicer]] = {OpenAIChat: ChatSplicer, Anthropic: AnthropicSplicer}
+
+# Each sends the whole prompt again, and is billed for it.
+MAX_TRIES = 3
+
+_MARK = b": continued\n"
+
+
+class Continuation:
+    def __init__(self, call: Call, receiver: Receiver, report: Report, on_splice: Callable[[str], None]) -> None:
+        self._call = call
+        self._receiver = receiver
+        self._report = report
+        self._on_splice = on_splice
+        self._splicer = SPLICERS[call.expected]()
+        self.dialect = call.follow(call.expected)
+        self._is_watching = True
+        self._tell_first_failure: Callable[[], None] | None = None
+        self._tries_made = 0
+        self._is_prefill = self._has_spliced = self._paused = False
+        self._ending = b""
+        self._task: asyncio.Task[None] | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._first = Tries(call, self, report, keeps_body=True)
+        self._feeder: Feeder | None = self._first
+        self._upstream = self._first.upstream
+
+    @property
+    def committed(self) -> bool:
+        return self._receiver.committed
+
+    # From the Stream
+
+    def pause(self) -> None:
+        self._paused = True
+        if self._feeder:
+            self._feeder.pause()
+
+    def resume(self) -> None:
+        self._paused = False
+        if self._feeder:
+            self._feeder.resume()
+
+    def close(self) -> bytes:
+        for waiting in (self._task, self._timer):
+            if waiting:
+                waiting.cancel()
+        feeder, self._feeder, self._task = self._feeder, None, None
+        tail = feeder.close() if feeder else b""
+        return b"" if self._tries_made else tail
+
+    def time_out(self, failure: Failure) -> None:
+        if self._feeder:
+            self._feeder.time_out(failure)
+
+    # From the first tries, and then from each continuation
+
+    def note_life(self) -> None:
+        self._receiver.note_life()
+
+    def start(self, head: Head) -> None:
+        is_expected = head.dialect is self._call.expected
+        if not self._tries_made:
+            self._upstream, self._is_watching = self._first.upstream, is_expected
+            self._receiver.start(head)
+        elif not is_expected:
+            self._try_failed("empty")
+
+    def write(self, data: bytes, events: int) -> None:
+        if self._tries_made:
+            self._splice(data)
+        elif self._is_watching:
+            self._watch(data, events)
+        else:
+            self._receiver.write(data, events)
+
+    def refuse(self, head: Head, body: bytes) -> None:
+        if not self._tries_made:
+            self._receiver.refuse(head, body)
+        elif head.status in (400, 422) and self._is_prefill:
+            self._try_failed("prefill_refused", ask_instead=True)
+        else:
+            held_key = self._upstream.custody is not None
+            self._try_failed(verdict.on_refusal(head.status, {}, body, held_key=held_key).result)
+
+    def end(self, failure: Failure | None, tail: bytes = b"") -> None:
+        if self._tries_made:
+            self._end_continuation(failure, tail)
+            return
+        tell = partial(self._receiver.end, failure, tail)
+        if self._is_watching and tail:
+            self.dialect = read_with(self.dialect, tail, is_tail=True)
+        is_too_large = failure is not None and failure.outcome is Outcome.EVENT_TOO_LARGE
+        if self._may_continue() and not is_too_large:
+            self._break_off(tell)
+        else:
+            tell()
+
+    # The first answer
+
+    def _watch(self, block: bytes, events: int) -> None:
+        start = 0
+        for event in self.dialect.framer.split(block):
+            could_continue = self._may_continue()
+            self.dialect = read_with(self.dialect, event)
+            if self.dialect.failure and could_continue:
+                if start:
+                    self._pass_on(block[:start])
+                self._break_off(partial(self._tell_error_event, event))
+                return
+            if self.dialect.failure or self.dialect.free_form or not self._splicer.can_continue:
+                self._is_watching = False
+                self._call.body.release()
+                break
+            for data in data_values(event)[1]:
+                self._splicer.note(as_object(loads(data)))
+            start += len(event)
+        self._ending = block[-3:]
+        self._receiver.write(block, events)
+
+    def _may_continue(self) -> bool:
+        dialect = self.dialect
+        return self._is_watching and dialect.has_token and not dialect.complete and self._splicer.can_continue
+
+    def _break_off(self, tell_failure: Callable[[], None]) -> None:
+        self._tell_first_failure = tell_failure
+        self._splicer.close_try(self.dialect)
+        self._ask(self._next_upstream() or self._upstream, prefill=True)
+
+    def _tell_error_event(self, event: bytes) -> None:
+        self._pass_on(event)
+        self._receiver.end(None)
+
+    def _pass_on(self, block: bytes) -> None:
+        self._ending = block[-3:]
+        self._receiver.write(block, self.dialect.framer.count(block))
+
+    # Continuing
+
+    def _next_upstream(self) -> Upstream | None:
+        upstreams, now = self._call.route.upstreams, monotonic()
+        index = upstreams.index(self._upstream)
+        # Replicas have no order, so there the first follows the last.
+        later = upstreams[index + 1 :] + (upstreams[:index] if self._call.route.balances else [])
+        return next((upstream for upstream in later if upstream.health.is_available(now)), None)
+
+    def _ask(self, upstream: Upstream, *, prefill: bool) -> None:
+        self.close()
+        self._upstream, self._has_spliced = upstream, False
+        self._tries_made += 1
+        self.dialect = self._call.follow(self._call.expected)
+        self._receiver.note_life()
+        self._task = asyncio.create_task(self._open(prefill=prefill))
+
+    async def _open(self, *, prefill: bool) -> None:
+        call, splicer = self._call, self._splicer
+        request = as_object(loads(await call.plain_body()))
+        self._task = None
+        begun = splicer.begin_try(request, self._upstream.url, prefill=prefill) if splicer.permits(request) else None
+        if begun is None:
+            self._give_up("not_possible")
+            return
+        request, self._is_prefill = begun
+        self._feeder = Attempt(
+            call, self._upstream, self, gathers_errors=True, releases_body=False, body=dumps(request)
+        )
+        if self._paused:
+            self._feeder.pause()
+        if seconds := call.route.first_token_timeout:
+            self._timer = asyncio.get_running_loop().call_later(seconds, self.time_out, no_first_token(seconds))
+
+    def _splice(self, block: bytes) -> None:
+        spliced: list[bytes] = []
+        failed_as = None
+        try:
+            for event in self.dialect.framer.split(block):
+                dialect = self.dialect = read_with(self.dialect, event)
+                if dialect.failure or dialect.free_form or (dialect.complete and dialect.said_nothing):
+                    failed_as = "error_event" if dialect.failure else "empty"
+                    break
+                for data in data_values(event)[1]:
+                    self._receiver.note_life()
+                    spliced += self._rewritten(data)
+        except Restarted:
+            failed_as = "restarted"
+        if self._timer and self.dialect.has_token:
+            self._timer.cancel()
+        if spliced:
+            self._pass_on(self._mark_splice() + b"".join(spliced))
+        if failed_as and self._feeder:
+            self._try_failed(failed_as, ask_instead=failed_as == "restarted" and self._is_prefill)
+
+    def _rewritten(self, data: bytes) -> list[bytes]:
+        splicer, is_done = self._splicer, data.strip() == DONE
+        payloads: list[Payload] = []
+        if is_done:
+            payloads = splicer.finish()
+        elif payload := as_object(loads(data)):
+            payloads = splicer.splice(payload, self.dialect.usage)
+        for payload in payloads:
+            splicer.note(payload)
+        return [*map(splicer.encode, payloads), *([b"data: [DONE]\n\n"] if is_done else [])]
+
+    def _mark_splice(self) -> bytes:
+        if self._has_spliced:
+            return b""
+        self._has_spliced = True
+        self._report(self._upstream, "ok")
+        self._on_splice("spliced")
+        marked = self.dialect.framer.set_apart(_MARK, self._ending)
+        # As with heartbeats, OpenAI's SDKs are safe only from a comment with no blank line.
+        return marked[:-1] if self._call.request.is_from_openai_sdk else marked
+
+    def _end_continuation(self, failure: Failure | None, tail: bytes) -> None:
+        tries_made = self._tries_made
+        if tail and all(map(self.dialect.stands_alone, data_values(tail)[1])):
+            self._splice(tail)
+        if self._tries_made != tries_made or self._feeder is None:
+            return  # The tail has settled it.
+        if self.dialect.complete:
+            self._receiver.end(None)
+        else:
+            self._try_failed(verdict.on_failure(failure).result if failure else "empty")
+
+    def _try_failed(self, result: str, *, ask_instead: bool = False) -> None:
+        if not self._has_spliced:
+            self._report(self._upstream, result)
+        # An upstream that has just failed to add anything is not asked the same again.
+        again = self._upstream if self._has_spliced else None
+        upstream = self._upstream if ask_instead else self._next_upstream() or again
+        if upstream and self._tries_made < MAX_TRIES and self._splicer.can_continue:
+            if not self.dialect.free_form:
+                self._splicer.close_try(self.dialect)
+            self._ask(upstream, prefill=not ask_instead)
+        else:
+            self._give_up("failed")
+
+    def _give_up(self, result: str) -> None:
+        self.close()
+        self._on_splice(result)
+        if self._tell_first_failure:
+            self._tell_first_failure()

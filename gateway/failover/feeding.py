@@ -1,0 +1,25 @@
+"""Choosing the stages between a Stream and its upstreams. One that is not needed is absent."""
+
+from functools import partial
+
+from gateway.failover.continuation import SPLICERS, Continuation
+from gateway.failover.tries import Tries
+from gateway.relay.attempt import Attempt
+from gateway.relay.call import Call
+from gateway.relay.seam import Feeder, Receiver
+from gateway.telemetry.recorder import Recorder
+from gateway.telemetry.tally import Tally
+from gateway.upstream.forwarding import Upstream
+
+
+def feed(call: Call, tally: Tally, recorder: Recorder, stream: Receiver) -> Feeder:
+    route = call.route
+    if not (route.fails_over and call.is_inference):
+        return Attempt(call, route.upstreams[0], stream)
+
+    def report(upstream: Upstream, result: str) -> None:
+        recorder.tried(tally, upstream.name, result)
+
+    if route.continuation and call.known_to_stream and call.expected in SPLICERS:
+        return Continuation(call, stream, report, partial(recorder.continued, tally))
+    return Tries(call, stream, report)
