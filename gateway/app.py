@@ -11,6 +11,7 @@ from gateway.downstream.response import error_answer
 from gateway.endpoints import STREAMS_PATH, Endpoints
 from gateway.failures import Refusal
 from gateway.headers import Headers
+from gateway.probe import Probes
 from gateway.proxy import Proxy, streams_the_file_limit_allows
 from gateway.relay.call import PATH_END_BYTES
 from gateway.resume.service import Resumption
@@ -50,7 +51,7 @@ class Gateway:
             self._store, self.gate, self.recorder, self._base_path + STREAMS_PATH.encode(), max_streams
         )
         self.proxy = Proxy(settings, self._router, self.gate, self.recorder, resumption, max_streams)
-        self.endpoints = Endpoints(self.gate, self.recorder, resumption)
+        self.endpoints = Endpoints(self.gate, self.recorder, resumption, Probes(settings.stream))
 
     async def close(self) -> None:
         self._store.close()

@@ -24,6 +24,8 @@ def main(arguments: list[str] | None = None) -> int:
     from gateway.settings import BadSettings
 
     try:
+        if args.command == "doctor":
+            return commands.doctor(args)
         if args.command == "check":
             commands.check(args.config, flags)
         elif args.command == "serve":
@@ -44,6 +46,23 @@ def _parser() -> argparse.ArgumentParser:
     serve = commands.add_parser("serve", help="run the gateway")
     check = commands.add_parser("check", help="only validate the settings")
     demo = commands.add_parser("demo", help="run it in front of a fake model API; needs no key and no network")
+
+    doctor = commands.add_parser("doctor", help="find the hop that breaks a stream")
+    doctor.add_argument(
+        "urls",
+        nargs="+",
+        metavar="URL",
+        help="a gateway's base URL, or any stream's; of several, the nearest to the model first",
+    )
+    doctor.add_argument("-H", "--header", action="append", default=[], metavar="'NAME: VALUE'", help="as in curl")
+    doctor.add_argument(
+        "-d", "--data", metavar="BODY", help="POST this JSON, or @FILE, and judge the stream that answers"
+    )
+    doctor.add_argument(
+        "--silence", type=float, default=0, metavar="SECONDS", help="also look for timeouts up to this long"
+    )
+    doctor.add_argument("--cacert", type=Path, metavar="FILE", help="the certificates to trust")
+    doctor.add_argument("--json", action="store_true", help="print the findings as JSON")
 
     for command in (serve, check):
         command.add_argument("--config", type=Path, metavar="FILE", help="a TOML file of settings")

@@ -1,5 +1,6 @@
 """What each command does to the process: limits, logging, signals and the start-up text."""
 
+import argparse
 import asyncio
 import gc
 import logging
@@ -16,6 +17,9 @@ import uvloop
 
 from gateway import banner
 from gateway.demo.api import serve_fake_api
+from gateway.doctor import command as doctor_command
+from gateway.doctor.findings import CannotTest
+from gateway.doctor.target import Target
 from gateway.routing import Router
 from gateway.server import Server, running
 from gateway.settings import Settings, load_settings
@@ -45,6 +49,17 @@ def demo(flags: Flags) -> None:
             await _serve(settings, log, banner.for_demo)
 
     _run(serve_demo)
+
+
+def doctor(args: argparse.Namespace) -> int:
+    try:
+        target = Target.parse(args.urls, args.header, args.data, args.silence, args.cacert)
+        return uvloop.run(doctor_command.run(target, as_json=args.json))
+    except CannotTest as error:
+        print(f"gateway: {error}", file=sys.stderr)
+    except KeyboardInterrupt:
+        pass
+    return 2
 
 
 def _run(main: Callable[[Log], Coroutine[Any, Any, None]]) -> None:

@@ -17,6 +17,7 @@ from gateway.access.gate import Gate
 from gateway.downstream.body import Body, BodyBudget, CallerLeft
 from gateway.downstream.request import Request
 from gateway.failures import Refusal
+from gateway.probe import Probes
 from gateway.resume.service import Resumption
 from gateway.settings.model import OWN_PREFIX
 from gateway.telemetry.recorder import Recorder
@@ -28,38 +29,44 @@ _REQUEST = "gateway.request"
 _NO_STORE = {"cache-control": "no-store"}
 
 
-class _ForStream:
+class _Direct:
     """An endpoint that writes its own response, as the relay does."""
 
-    def __init__(self, **by_method: Callable[[Request, bytes], Awaitable[None]]) -> None:
+    def __init__(self, **by_method: Callable[..., Awaitable[None]]) -> None:
         self._by_method = by_method
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request: Request = scope[_REQUEST]
         if request.method not in self._by_method:
             raise HTTPException(405)
-        await self._by_method[request.method](request, scope["path_params"]["id"].encode())
+        await self._by_method[request.method](request, *(value.encode() for value in scope["path_params"].values()))
 
 
 class Endpoints:
-    def __init__(self, gate: Gate, recorder: Recorder, resumption: Resumption) -> None:
+    def __init__(self, gate: Gate, recorder: Recorder, resumption: Resumption, probes: Probes) -> None:
+        self._probes = probes
         self._gate = gate
-        self.ready = True
+        self._is_ready = True
         self._recorder = recorder
         self._client = files("gateway").joinpath("web/client.js").read_bytes()
         self._client_tag = f'"{hashlib.sha256(self._client).hexdigest()[:16]}"'
-        probes = [Route(f"{OWN_PREFIX}/health", self._health), Route(f"{OWN_PREFIX}/ready", self._ready)]
-        self.admin = Starlette(routes=[Route("/metrics", self._metrics), *probes])
+        checks = [Route(f"{OWN_PREFIX}/health", self._health), Route(f"{OWN_PREFIX}/ready", self._ready)]
+        self.admin = Starlette(routes=[Route("/metrics", self._metrics), *checks])
         self._public = Router(
             [
-                *probes,
+                *checks,
                 Route(f"{OWN_PREFIX}/client.js", self._client_js),
+                Route(f"{OWN_PREFIX}/probe", _Direct(GET=self._probe, POST=self._probe)),
                 Route(f"{OWN_PREFIX}/tokens", self._tokens, methods=["POST"]),
-                Route(STREAMS_PATH + "{id}", _ForStream(GET=resumption.serve_stream, DELETE=resumption.erase)),
-                Route(STREAMS_PATH + "{id}/cancel", _ForStream(POST=resumption.cancel)),
+                Route(STREAMS_PATH + "{id}", _Direct(GET=resumption.serve_stream, DELETE=resumption.erase)),
+                Route(STREAMS_PATH + "{id}/cancel", _Direct(POST=resumption.cancel)),
             ],
             redirect_slashes=False,
         )
+
+    def begin_draining(self) -> None:
+        self._is_ready = False
+        self._probes.stop_all()
 
     async def serve(self, request: Request, scope: Scope, receive: Receive) -> None:
         """Raises a Refusal."""
@@ -86,8 +93,12 @@ class Endpoints:
         return JSONResponse({"status": "ok"}, headers=_NO_STORE)
 
     async def _ready(self, request: WebRequest) -> Response:
-        status, code = ("ready", 200) if self.ready else ("draining", 503)
+        status, code = ("ready", 200) if self._is_ready else ("draining", 503)
         return JSONResponse({"status": status}, code, headers=_NO_STORE)
+
+    async def _probe(self, request: Request) -> None:
+        await self._gate.authenticate(request)
+        await self._probes.serve(request)
 
     async def _tokens(self, web_request: WebRequest) -> Response:
         request: Request = web_request.scope[_REQUEST]

@@ -48,6 +48,9 @@ class Failure:
         return self.reported or Error(_STATUSES.get(self.outcome, 502), self.outcome.value, self.cause)
 
 
+SHUTDOWN = Failure(Outcome.SHUTDOWN, "The gateway shut down before the answer was complete.")
+
+
 class Refusal(Exception):
     """The gateway answers this request itself, and no upstream hears of it."""
 

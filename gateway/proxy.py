@@ -13,7 +13,7 @@ from gateway.downstream.body import Body, BodyBudget, CallerLeft
 from gateway.downstream.peek import decoded, peek
 from gateway.downstream.request import Request
 from gateway.failover.feeding import feed
-from gateway.failures import Failure, Outcome, Refusal
+from gateway.failures import SHUTDOWN, Refusal
 from gateway.headers import tokens
 from gateway.inference import Purpose
 from gateway.jsontext import as_text
@@ -29,8 +29,6 @@ from gateway.settings import Settings
 from gateway.telemetry.recorder import Recorder
 from gateway.telemetry.tally import Tally
 from gateway.upstream.renaming import model_in_path
-
-_SHUTDOWN = Failure(Outcome.SHUTDOWN, "The gateway shut down before the answer was complete.")
 
 
 def streams_the_file_limit_allows() -> int:
@@ -77,7 +75,7 @@ class Proxy:
 
     def stop_all(self) -> None:
         for stream in list(self.streams):
-            stream.stop(_SHUTDOWN)
+            stream.stop(SHUTDOWN)
 
     async def _route(self, request: Request, receive: Receive, body: Body, tally: Tally) -> tuple[Call, bytes]:
         """Also returns the decoded body."""

@@ -27,7 +27,7 @@ class Server:
     async def drain(self) -> None:
         """Return once every answer has finished, or has been told that it cannot."""
         settings, proxy = self.settings, self.gateway.proxy
-        self.gateway.endpoints.ready = False
+        self.gateway.endpoints.begin_draining()
         if proxy.streams or settings.drain_delay:
             logger.info(
                 "Draining %d open streams for up to %g s. Signal again to stop now.",

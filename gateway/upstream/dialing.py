@@ -92,7 +92,7 @@ def _tls_context(ca_file: Path | None) -> ssl.SSLContext:
     try:
         context = ssl.create_default_context(cafile=ca_file) if ca_file else httpx.create_ssl_context()
     except OSError as error:
-        raise BadSettings(f"SSL_CERT_FILE: cannot load the certificates: {error.strerror}") from None
+        raise BadSettings(f"{ca_file or 'SSL_CERT_FILE'}: cannot load the certificates: {error.strerror}") from None
     context.set_alpn_protocols(["http/1.1"])
     return context
 

@@ -85,12 +85,31 @@ async def nginx(folder, http_block):
         "daemon off; master_process off; pid nginx.pid; error_log error.log; events {}\n"
         f"http {{ access_log off; {temporary}\n{http_block.replace('PORT', f'127.0.0.1:{port}')} }}"
     )
-    process = await asyncio.create_subprocess_exec(program("nginx"), "-p", folder, "-c", "nginx.conf", "-e", "stderr")
+    async with _serving(port, program("nginx"), "-p", folder, "-c", "nginx.conf", "-e", "stderr"):
+        yield port
+
+
+@asynccontextmanager
+async def caddy(folder, options, site):
+    """Run Caddy with these global options and one site, and yield its port."""
+    port = free_port()
+    file = folder / f"Caddyfile-{port}"
+    file.write_text(f"{{\nadmin off\nauto_https off\n{options}\n}}\nhttp://:{port} {{\nbind 127.0.0.1\n{site}\n}}\n")
+    command = (program("caddy"), "run", "--adapter", "caddyfile", "--config", file)
+    homes = dict.fromkeys(("XDG_CONFIG_HOME", "XDG_DATA_HOME"), str(folder))
+    async with _serving(port, *command, env=os.environ | homes):
+        yield port
+
+
+@asynccontextmanager
+async def _serving(port, *command, **options):
+    process = await asyncio.create_subprocess_exec(*command, **options)
     try:
         await until(lambda: accepts(port))
-        yield port
+        yield
     finally:
-        process.kill()
+        if process.returncode is None:
+            process.kill()
         await process.wait()
 
 

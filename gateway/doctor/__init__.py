@@ -1,0 +1,1 @@
+"""`gateway doctor`: naming the hop that breaks a stream."""
