@@ -16,7 +16,10 @@ class Purpose(Enum):
 
 # Whole paths are matched, since /threads/ID/messages and the like end as inference does.
 _NAME = rb"\w[\w.@:-]*"
-_BASE = rb"(?:/(?:v\d+\w*|api|openai|anthropic|beta|paas|inference|compatible-mode))*(?:/deployments/%b)?" % _NAME
+_BASE = (
+    rb"(?:/(?:v\d+\w*|api|openai|anthropic|beta|paas|inference|compatible-mode))*"
+    rb"(?:/deployments/%b|/projects/%b/locations/%b/endpoints/%b)?" % ((_NAME,) * 4)
+)
 _MODEL = rb"(?:/projects/%b/locations/%b)?(?:/publishers/%b)?/models/%b" % ((_NAME,) * 4)
 
 _ENDPOINTS = (
@@ -34,7 +37,7 @@ _ENDPOINTS = (
         rb"/(?:messages/count_tokens|responses/input_tokens|tokenize)|%b:(?:count|compute)Tokens" % _MODEL,
     ),
     ("GET", Purpose.MODEL_LIST, rb"/models|(?<=/api)/tags"),
-    ("GET", Purpose.MODEL_DETAILS, rb"/models/%b" % _NAME),
+    ("GET", Purpose.MODEL_DETAILS, rb"/models/%b(?:%%2[Ff]%b)?" % (_NAME, _NAME)),
 )
 _MATCHERS = [
     (method, purpose, re.compile(rb"%b(?:%b)/?" % (_BASE, pattern)).fullmatch)

@@ -1,9 +1,11 @@
 """JSON as models and their callers really write it."""
 
 import json
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
+
+T = TypeVar("T")
 
 _decode = msgspec.json.Decoder().decode
 
@@ -22,6 +24,19 @@ def loads(text: bytes) -> Any:
         return json.loads(text.decode("utf-8-sig", "replace"))
     except (ValueError, RecursionError):
         return NOT_JSON
+
+
+def decode_skipping(decoder: "msgspec.json.Decoder[T]", text: bytes) -> T:
+    """Build only what the decoder's type asks for, which a stranger's megabytes need. Raises ValueError."""
+    text = text.removeprefix(b"\xef\xbb\xbf")
+    try:
+        try:
+            return decoder.decode(text)
+        except msgspec.DecodeError:
+            # JS cuts prompts inside a surrogate pair. Another escape of the same length does no harm here.
+            return decoder.decode(text.replace(b"\\ud", b"\\u0").replace(b"\\uD", b"\\u0"))
+    except RecursionError:
+        raise ValueError("nested too deeply") from None
 
 
 def dumps(value: object) -> bytes:

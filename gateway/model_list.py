@@ -15,6 +15,8 @@ from gateway.upstream.forwarding import Upstream
 from gateway.upstream.transport import fetch_json
 
 _MAX_PAGES = 20
+# So that not every list waits for an upstream that hangs.
+_SKIP_SECONDS = 30
 _PAGING = (b"limit", b"after_id", b"before_id", b"pageSize", b"pageToken")
 
 Entry = dict[str, Any]
@@ -54,8 +56,13 @@ async def _list_of(route: Route, call: Call) -> tuple[str, list[Entry]] | None:
     """From the first upstream that answers: the field that holds the list, and its entries."""
     now = monotonic()
     for upstream in [each for each in route.upstreams if each.health.is_available(now)] or route.upstreams[:1]:
+        if now < upstream.unlisted_until:
+            continue
         try:
             field, entries = await _all_pages(upstream, route, call)
+        except httpx.TimeoutException:
+            upstream.unlisted_until = monotonic() + _SKIP_SECONDS
+            continue
         except httpx.HTTPError:
             continue
         if upstream.model:  # Callers then know it by the route's names, which the upstream has never heard of.

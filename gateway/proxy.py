@@ -10,10 +10,10 @@ from gateway.access import held_keys
 from gateway.access.gate import Gate, owner_of
 from gateway.dialects.generic import Generic
 from gateway.downstream.body import Body, BodyBudget, CallerLeft
-from gateway.downstream.peek import decoded, peek
+from gateway.downstream.peek import peek
 from gateway.downstream.request import Request
 from gateway.failover.feeding import feed
-from gateway.failures import SHUTDOWN, Refusal
+from gateway.failures import SHUTDOWN, Outcome, Refusal
 from gateway.headers import tokens
 from gateway.inference import Purpose
 from gateway.jsontext import as_text
@@ -64,7 +64,7 @@ class Proxy:
             call, plain_body = await self._route(request, receive, body, tally)
             if b"last-event-id" in request.by_name and await self._serve_comeback(request, tally):
                 return
-            if call.purpose is Purpose.MODEL_LIST and await self._serve_model_list(call):
+            if call.purpose is Purpose.MODEL_LIST and await self._serve_model_list(call, tally):
                 return
             relayed = await self._admit(call, plain_body, tally)
         except CallerLeft:
@@ -83,13 +83,13 @@ class Proxy:
         tally.route = routes[0].name if len(routes) == 1 else ""
         _check_protocol(request)
         # As much as can be, before the body: a stranger or a full gateway must not fill memory.
-        if not any(route.anonymous for route in routes):
+        if not (request.is_preflight or any(route.anonymous for route in routes)):
             await self._gate.authenticate(request)
         if b"last-event-id" not in request.by_name and b"idempotency-key" not in request.by_name:
             self._check_room()
 
         await body.read(request, receive)
-        plain_body = await decoded(request, body.data, self._budget.max_request_bytes)
+        plain_body = await body.decoded(request)
         peeked = peek(plain_body, request.header(b"content-type"))
         model = model_in_path(request.method, rest) or as_text(peeked.model) or None
         route = by_model(routes, model)
@@ -110,7 +110,7 @@ class Proxy:
             return True
         return await self._resumption.serve_cursor(request)
 
-    async def _serve_model_list(self, call: Call) -> bool:
+    async def _serve_model_list(self, call: Call, tally: Tally) -> bool:
         routes, _ = self._router.by_path(call.request.path)
         if len(routes) == 1:
             return False
@@ -120,7 +120,8 @@ class Proxy:
         finally:
             self._lists_open -= 1
         if served:
-            self._recorder.count_request(call.route.name, 200)
+            tally.status, tally.outcome, tally.caller = 200, Outcome.COMPLETED, call.request.caller
+            self._recorder.closed(tally)
         return served
 
     async def _is_open(self, route: Route, call: Call) -> bool:
@@ -131,7 +132,9 @@ class Proxy:
         return True
 
     async def _check_access(self, request: Request, route: Route, rest: bytes) -> None:
-        if not route.anonymous:
+        if route.anonymous or (request.is_preflight and not route.holds_key):
+            self._gate.let_in_unproven(request)
+        else:
             await self._gate.authenticate(request)
         if route.holds_key:
             held_keys.check_use(request, route, rest, self._gate.cors)
@@ -144,6 +147,8 @@ class Proxy:
             claim = claim_for(call, wish.key, owner_of(request)) if wish.key else None
             if claim and await self._resumption.serve_repeat(request, wish, claim):
                 return False
+        if claim is None and (key := request.header(b"idempotency-key")):
+            await self._resumption.check_key_is_free(request, key)
         self._check_room()
         if request.response.over.done():
             raise CallerLeft

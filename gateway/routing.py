@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from gateway.dialects import DIALECTS
 from gateway.failures import Refusal
+from gateway.inference import Purpose, purpose_of
 from gateway.settings import RouteSettings
 from gateway.upstream.forwarding import Upstream, is_plain_path
 
@@ -42,6 +43,13 @@ class Route:
 
     def takes(self, model: str) -> bool:
         return self.models is None or self.models.match(model) is not None
+
+    def endpoint(self, rest: bytes) -> bytes:
+        """A request for the bare prefix is for the upstream's URL, which may be a whole endpoint."""
+        return rest or self.upstreams[0].path_for(rest)
+
+    def purpose_of(self, method: str, rest: bytes) -> Purpose:
+        return purpose_of(method, self.endpoint(rest))
 
     def redacted(self, error: bytes) -> bytes:
         for upstream in self.upstreams:

@@ -206,3 +206,14 @@ async def test_a_page_on_the_same_origin_streams_by_event_source_and_cookie(serv
         return text;
     }"""
     assert await in_browser(f"{gateway.url}/_gateway/health", page % token()) == ANSWER
+
+
+async def test_a_gateway_key_is_withheld_where_none_is_asked_for(serve, upstream):
+    gateway = await serve(auth=AUTH, route={"anonymous": True})
+    await gateway.call(headers=BACKEND | {"gateway-authorization": token(), "x-api-key": "mine"})
+    assert [value for name, value in (await upstream.next()).headers if "auth" in name or "key" in name] == ["mine"]
+
+
+async def test_without_cors_a_preflight_is_the_upstreams_to_answer(serve, upstream):
+    await (await serve(auth=AUTH)).get(CHAT_PATH, {"origin": APP, "access-control-request-method": "POST"}, "OPTIONS")
+    assert (await upstream.next()).method == "OPTIONS"

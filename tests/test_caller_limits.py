@@ -89,6 +89,8 @@ def test_an_image_in_a_prompt_is_not_charged_by_its_size():
     image = b'{"url":"data:image/png;base64,%b"}' % (b"AAAA" * 500_000)
     assert estimate_prompt(image, is_upload=False) < 1100
     assert estimate_prompt(b'{"text":";base64,%b"}' % (b"word " * 8000), is_upload=False) > 10_000
+    nested = b'{"text":"%b","data":"%b;base64,%b"}' % (b"word " * 8000, b"A" * 1000, b"A" * 50_000)
+    assert estimate_prompt(nested, is_upload=False) > 10_000
 
 
 async def test_after_a_thousand_streams_that_end_in_every_way_no_slot_is_held(serve, fake_api):

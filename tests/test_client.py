@@ -82,7 +82,7 @@ async def test_it_fails_after_an_error_frame_and_does_not_come_back(serve, fake_
 
 async def test_an_apps_own_error_message_is_no_failure(gateway, upstream):
     reading = read(f"{gateway.url}/feed")
-    (await upstream.next()).start().send(data({"error": "one tool failed"}), b"event: error\ndata: x\n\n", HELLO).end()
+    (await upstream.next()).start().send(b"event: error\ndata: x\n\n", HELLO, data({"error": "one tool failed"})).end()
     assert "error" not in await reading
 
 
@@ -137,3 +137,16 @@ async def test_it_installs_as_a_package_and_its_types_fit_the_sdks(tmp_path):
     check = 'import("llm-stream-gateway").then((client) => console.log(client.resumableFetch.name))'
     assert (await run("node", "-e", check, cwd=tmp_path))[1] == "resumableFetch\n"
     assert (tmp_path / "node_modules/llm-stream-gateway/gateway/web/client.d.ts").exists()
+
+
+async def test_a_replayed_failure_fails_although_events_follow_its_error(gateway, upstream):
+    caller = await gateway.call(headers={"gateway-resume": "on"})
+    (await upstream.next()).start().send(HELLO, data({"error": {"message": "no"}}), data({"usage": {}}), DONE).end()
+    url = gateway.url + (await caller.head()).header("gateway-stream-url")
+    assert (await read(url, body=None))["error"] == ["StreamError", "upstream_error", None]
+
+
+async def test_json_lines_without_a_last_newline_end_whole(gateway, upstream):
+    reading = asyncio.create_task(in_node(f"return (await resumableFetch('{gateway.url}/api/chat')).text()"))
+    (await upstream.next()).start(200, [("content-type", "application/x-ndjson")]).send(b'{"a":1}\n{"b":2}').end()
+    assert await reading == '{"a":1}\n{"b":2}\n'

@@ -221,3 +221,29 @@ def test_a_short_repeat_is_the_models_own_and_a_new_beginning_is_no_continuation
     assert EchoFilter("He said that").feed(" that is so") == " that is so"
     with pytest.raises(Restarted):
         EchoFilter("The capital of France is Paris, which").feed("The capital of France is the city")
+
+
+@pytest.mark.parametrize(
+    ("sent", "anchor", "rest", "expected"),
+    [
+        ("row = [" + "0, " * 8, "", " " + "0, " * 8 + "1]", "0, " * 8 + "1]"),
+        ("| a |\n| --- | --- | --- ", "", " | --- | --- | --- |\n|", "| --- | --- | --- |\n|"),
+        ("a\nnext(items)  \nb\nnext(items)  \nb", "", "\nnext(items)  \nb!", "\nnext(items)  \nb!"),
+        ("row = [" + "0, " * 8, "0, 0, 0,", "0, " * 5 + "1]", "0, 0, 1]"),
+        ("\n\nHello", "Hello", "Hello there", " there"),
+        ("The quick brown fox", "brown fox", "brown", ""),
+    ],
+)
+def test_a_pattern_is_no_echo_and_an_anchor_is(sent, anchor, rest, expected):
+    echo = EchoFilter(sent, anchor)
+    assert "".join(map(echo.feed, rest)) + echo.flush() == expected
+
+
+async def test_reasoning_counts_against_the_budget_and_parts_cannot_be_spliced(gateway, upstream, spare):
+    caller = await gateway.call(body=REQUEST)
+    (await upstream.next()).start().send(data({"choices": [{"delta": {"reasoning": "a"}}]}) * 400, HELLO).drop()
+    second = await spare.next()
+    assert json.loads(second.body)["max_tokens"] == 99
+    second.start().send(chunk([{"type": "text", "text": "more"}], finish="stop"), DONE).end()
+    (await spare.next()).drop()
+    assert last_error(await caller.read_all())["code"] == "upstream_truncated"

@@ -128,6 +128,7 @@ async def test_a_blank_line_closes_an_open_event_before_the_frame(gateway, upstr
         (None, b"data: a\n\n", False, "upstream_truncated"),
         ("event: done", b"data: a\n\ndata: event: done\n\n", True, "upstream_truncated"),
         ("event: done", b"data: a\n\nevent:done\r\n\r\n", True, "completed"),
+        ("event: done", b"data: a\n\n", False, "upstream_truncated"),
         ("data: [END]", b"data: a\n\ndata: [END]", True, "completed"),
     ],
 )
@@ -237,3 +238,22 @@ async def test_a_post_that_comes_back_after_an_error_starts_no_generation(gatewa
     again = await gateway.call(headers=accept | {"last-event-id": event_id})
     assert (await again.read_all(), again.status, again.ending) == (b"", 200, "clean")
     assert len(upstream.requests) == 1
+
+
+async def test_after_a_drop_only_a_tail_that_goes_out_can_complete_an_answer(serve, upstream):
+    gateway = await serve(route={"done": "event: done"})
+    caller = await gateway.call("/events")
+    (await upstream.next()).start().send(b'data: a\n\nevent: done\ndata: {"answer":"ha').drop()
+    assert (await caller.read_all()).startswith(b"data: a\n\nevent: error\n")
+
+    caller, last = await gateway.call("/api/chat"), b'{"message":{"content":"a"},"done":true}'
+    (await upstream.next()).start(200, NDJSON).send(last).drop()
+    assert (await caller.read_all(), caller.ending) == (last, "clean")
+
+
+async def test_comments_do_not_keep_a_finished_generic_stream_open(serve, upstream, monkeypatch):
+    monkeypatch.setattr("gateway.relay.stream.AFTER_ENDING_SECONDS", 0.3)
+    gateway = await serve(route={"done": "event: done"})
+    await gateway.call("/events")
+    await _comment_until_closed(exchange := (await upstream.next()).start().send(b"event: done\ndata: 1\n\n"), 200)
+    assert exchange.closed.is_set()

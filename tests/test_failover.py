@@ -157,6 +157,7 @@ HELD = {"api_key_env": "PROVIDER_KEY"}
         (400, TOO_LONG, [], {}, {"model": "larger"}, (1, 1)),
         (400, TOO_LONG, [], {}, {"model": "m"}, (1, 0)),
         (400, TOO_LONG, [], {}, {}, (1, 0)),
+        (400, {"error": {"message": "Invalid function 'salesPerDay'"}}, [], HELD, {}, (1, 0)),
         (422, {}, [], {}, {}, (1, 0)),
     ],
 )
@@ -319,12 +320,15 @@ async def test_an_upstream_that_keeps_failing_rests_and_is_then_tried_by_one(pai
     assert len(upstream.requests) == FAILURES_TO_GO_OUT
 
     gateway.server.gateway._router.routes[0].upstreams[0].health.back_at = 0  # Its rest is over.
+    stranger = await gateway.call()
+    (await upstream.next()).answer(401)  # This says nothing about the upstream, so the next request finds out.
+    await stranger.read_all()
     prober, probe = await gateway.call(), await upstream.next()
     assert await _ask(gateway, 3) == [200] * 3
     whole(probe)
     await prober.read_all()
     assert await gateway.metric("gateway_upstream_out") == 0
-    assert len(upstream.requests) == FAILURES_TO_GO_OUT + 1
+    assert len(upstream.requests) == FAILURES_TO_GO_OUT + 2
 
 
 @pytest.mark.parametrize(("status", "body"), [(401, b"{}"), (429, b"{}"), (500, b'{"broken')])

@@ -28,6 +28,7 @@ async def gateway(serve, upstream):
         ("POST", "/openai/deployments/d/chat/completions", {}, "api-key", PROVIDER_KEY),
         ("POST", "/v1/responses/compact", {}, "authorization", f"Bearer {PROVIDER_KEY}"),
         ("POST", "/v1/audio/speech", {}, "authorization", f"Bearer {PROVIDER_KEY}"),
+        ("GET", "/v1/models/meta%2Fllama", {}, "authorization", f"Bearer {PROVIDER_KEY}"),
         ("DELETE", "/v1/files/file-1", {}, "authorization", f"Bearer {PROVIDER_KEY}"),
     ],
 )
@@ -138,7 +139,7 @@ async def test_an_error_that_quotes_the_key_is_not_passed_on_as_it_is(serve, ups
     error = {"error": {"message": f"Key {PROVIDER_KEY} (sk-prov*********6789) is wrong"}}
     headers = [("x-echo", PROVIDER_KEY), ("access-control-allow-origin", "*"), ("openai-organization", "owner")]
     if status == 200:
-        exchange.start(200, [("content-type", "text/event-stream"), *headers]).send(HELLO, data(error)).end()
+        exchange.start(200, [("content-type", "text/event-stream"), *headers]).send(HELLO, data(error) * 2).end()
     else:
         exchange.answer(status, gzip.compress(json.dumps(error).encode()), [("content-encoding", "gzip"), *headers])
     seen = (await caller.read_all()).decode() + str(caller.headers)
@@ -151,3 +152,19 @@ async def test_an_error_that_quotes_the_key_is_not_passed_on_as_it_is(serve, ups
 async def test_no_stray_page_can_spend_an_anonymous_routes_key(serve, fake_api, origin, status):
     gateway = await serve(cors={"origins": [APP, "*"]}, route=holding_key(fake_api) | {"anonymous": True})
     assert (await (await gateway.call(headers={"origin": origin} if origin else {})).head()).status == status
+
+
+async def test_a_whole_endpoint_as_url_a_key_with_its_scheme_and_an_error_inside_a_200(serve, upstream, monkeypatch):
+    monkeypatch.setenv("PROVIDER_KEY", f"Bearer {PROVIDER_KEY}")
+    gateway = await serve(auth=AUTH, route=holding_key(upstream.url + CHAT_PATH))
+    caller, exchange = await gateway.call("/", {}, BACKEND), await upstream.next()
+    exchange.answer(200, {"error": PROVIDER_KEY})
+    assert exchange.header("authorization") == f"Bearer {PROVIDER_KEY}"
+    assert set((await caller.json())["error"]) == {"*"}
+
+
+async def test_json_cannot_pass_for_a_form(gateway):
+    form = ("content-type", "multipart/form-data; boundary=b")
+    for types in ([form], [("content-type", "application/json"), form]):
+        caller = await gateway.call("/v1/responses", {"background": True, "x": "--b"}, [*BACKEND.items(), *types])
+        assert (await caller.head()).status == 400

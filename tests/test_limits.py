@@ -45,6 +45,9 @@ async def test_buffered_bodies_share_a_budget_that_comes_back(serve, upstream):
     refused = await gateway.call(body=b"x" * 1000)
     assert (await refusal(refused), refused.header("retry-after")) == (("overloaded", 503), "1")
 
+    compressed = await gateway.call(body=gzip.compress(b" " * 1000), headers={"content-encoding": "gzip"})
+    assert await refusal(compressed) == ("overloaded", 503)
+
     holding.write(b"x")
     await upstream.next()  # Sent on, and so no longer held, though it has no answer yet.
     await gateway.call(body=b"x" * 1000)

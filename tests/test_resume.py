@@ -86,13 +86,30 @@ async def test_with_ids_no_blank_line_goes_out_but_those_that_close_events(serve
     await caller.read_until(b": ping")
     await exchange.trickle(b"event: e\r\ndata: a\r\ndata: b\r\n\r", b"\n", b"data: text\n")
     await asyncio.sleep(0.1)
-    exchange.send(b"data: more\n\n", b'data: {"a":1}\ndata: {"b":2}\n')
-    await caller.read_until(b'{"b":2}')
-    exchange.send(b"\ndata: tail").end()
+    await exchange.trickle(b"data: more\n\n", b'data: {"a":1}\n')
+    await asyncio.sleep(0.1)
+    exchange.send(b"event: late\n\ndata: tail").end()
     assert (await caller.read_all()).replace(b": ping\n", b"").replace(caller.id.encode(), b"ID") == (
         b": hi\nretry: 5\nevent: e\r\ndata: a\r\ndata: b\r\nid: ID.1\r\n\r\ndata: text\ndata: more\nid: ID.2\n\n"
-        b'data: {"a":1}\nid: ID.3\n\ndata: {"b":2}\nid: ID.4\n\ndata: tail\nid: ID.5\n\n'
+        b'data: {"a":1}\nevent: late\nid: ID.3\n\ndata: tail\nid: ID.4\n\n'
     )
+
+
+async def test_from_an_upstream_without_blank_lines_each_value_is_an_event(gateway, upstream):
+    caller, exchange = await begin(gateway, upstream, first=HELLO[:-1] * 2)
+    exchange.send(DONE[:-1])
+    assert await caller.read_until(b"DONE") == b"".join(
+        stamped(caller, *each) for each in enumerate([HELLO, HELLO, DONE], 1)
+    )
+
+
+async def test_the_key_of_an_evicted_stream_starts_no_second_generation(serve, upstream):
+    gateway = await serve(resume={"max_total_bytes": 20_000})
+    first, exchange = await begin(gateway, upstream, KEY)
+    exchange.send(DONE).end()
+    await first.read_all()
+    await begin(gateway, upstream, first=chunk("x" * 30_000))
+    assert await status(gateway.call(headers=KEY)) == 410
 
 
 @pytest.mark.parametrize(
@@ -157,6 +174,7 @@ async def test_one_idempotency_key_is_one_generation(gateway, upstream):
     first.close()
     waiting = [await gateway.call(headers=KEY) for _ in range(2)]
     assert await status(gateway.call(body={"stream": True, "other": 1}, headers=KEY)) == 422
+    assert await status(gateway.call(body={"stream": False}, headers=KEY)) == 422
     assert await status(gateway.call(f"{CHAT_PATH}?other", headers=KEY)) == 422
     assert await status(gateway.call(headers={"idempotency-key": "too-short"})) == 400
     exchange.start().send(HELLO, DONE).end()

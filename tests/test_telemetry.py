@@ -74,7 +74,7 @@ async def test_no_secret_reaches_the_log_the_metrics_or_the_start_up_text(launch
 async def test_a_models_name_stays_text_and_cannot_multiply_series(serve, fake_api):
     gateway = await serve(fake_api)
     caller = await gateway.connect()
-    names = ['a"b\n\x1b[31m\ud83d', "x" * 10_000, *map(str, range(MAX_MODELS + 10))]
+    names = ['a"b\n\x1b[31m\u202e', "half \ud83d", "x" * 10_000, *map(str, range(MAX_MODELS + 10))]
     await caller.send(body={"model": "refused", "stream": True}, headers={"x-demo": "status=404"}).read_all()
     for name in names:
         await caller.send(body={"model": name}).read_all()

@@ -134,3 +134,16 @@ def test_no_proxy_and_loopback_go_direct(monkeypatch, host, direct):
     monkeypatch.setenv("HTTPS_PROXY", "proxy.test:3128")
     monkeypatch.setenv("NO_PROXY", "corp.test, *.wild.test,192.0.2.0/24")
     assert proxy_for(httpx.URL(f"https://{host}")) == (None if direct else "http://proxy.test:3128")
+
+
+async def test_a_request_cancelled_as_its_answer_comes_does_not_close_the_next_ones_connection(upstream):
+    transport, request = Transport(httpx.URL(upstream.url)), httpx.Request("GET", upstream.url)
+    first = asyncio.create_task(transport.handle_async_request(request))
+    exchange, kept = await upstream.next(), transport.keep
+    transport.keep = lambda connection: (kept(connection), first.cancel())
+    exchange.answer()
+    await asyncio.wait([first])
+    second = asyncio.create_task(transport.handle_async_request(request))
+    (await upstream.next()).answer()
+    assert (first.cancelled(), (await second).status_code, upstream.connections) == (True, 200, 1)
+    await transport.aclose()

@@ -40,7 +40,7 @@ class Authenticator:
 
     async def identify(self, request: Request) -> Caller:
         """Raises a Refusal. What it accepts it takes out of the request, so that no upstream gets it."""
-        offered = [without_scheme(request.by_name[name]) for name in _HEADERS if name in request.by_name]
+        offered = _offered(request)
         caller, refusal = None, None
         for credential in filter(None, offered):
             try:
@@ -60,6 +60,13 @@ class Authenticator:
         if caller is None:
             raise refusal or self._unproven(request, offered=any(offered))
         return caller
+
+    def withhold_keys(self, request: Request) -> None:
+        """Where no credential is asked for, a gateway key that was sent all the same still goes no further."""
+        for credential in _offered(request):
+            if _digest(credential) in self._keys:
+                _remove(request, credential)
+        request.take_header(_HEADERS[0])
 
     def mint(self, caller: Caller, body: bytes) -> dict[str, object]:
         if caller.kind != "key":
@@ -96,6 +103,10 @@ class Authenticator:
         if offered:
             return Refusal(401, "invalid_key", "The credential is neither a key of this gateway nor a token.")
         return Refusal(401, "missing_credential", f"This gateway needs a credential. {_HOW}")
+
+
+def _offered(request: Request) -> list[bytes]:
+    return [without_scheme(request.by_name[name]) for name in _HEADERS if name in request.by_name]
 
 
 def _digest(key: bytes) -> bytes:

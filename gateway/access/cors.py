@@ -28,10 +28,9 @@ class Cors:
         """The headers of a 204, if the request is a preflight. Raises for a page that is not welcome."""
         origin = request.header(b"origin")
         method = request.header(b"access-control-request-method")
-        is_preflight = bool(origin and method) and request.method == "OPTIONS"
-        if origin and not self._allows(origin) and (is_preflight or _is_blind_write(request)):
+        if origin and not self._allows(origin) and (request.is_preflight or _is_blind_write(request)):
             raise Refusal(403, "origin_not_allowed", "This page's origin is not listed in [cors] origins.")
-        if not is_preflight:
+        if not request.is_preflight:
             return None
         headers = [(b"access-control-allow-methods", method), (b"access-control-max-age", _MAX_AGE)]
         # SDKs add ever new headers, so no fixed list would last.

@@ -36,6 +36,12 @@ class Gate:
         """A stream from an anonymous route needs no proof, and an unknown one (None) may have been such."""
         if of_known_caller or (of_known_caller is None and not self._has_anonymous_route):
             await self.authenticate(request)
+        else:
+            self.let_in_unproven(request)
+
+    def let_in_unproven(self, request: Request) -> None:
+        if self._auth:
+            self._auth.withhold_keys(request)
 
     def mint(self, request: Request, body: bytes) -> dict[str, object]:
         if self._auth is None or request.caller is None:
@@ -68,4 +74,5 @@ def _is_generation(call: Call) -> bool:
     """An app's own endpoints may be, but its pages and a list of models are not."""
     if call.purpose is not Purpose.OTHER:
         return call.purpose is Purpose.GENERATION
-    return call.known_to_stream or call.request.method not in ("GET", "HEAD", "OPTIONS")
+    only_looks = call.request.method in ("GET", "HEAD", "OPTIONS") and not call.known_to_stream
+    return not (only_looks or call.rest.endswith(b"/cancel"))

@@ -7,7 +7,7 @@ from gateway.downstream.fields import fields_of
 from gateway.downstream.peek import Peek
 from gateway.downstream.request import Request
 from gateway.failures import Refusal
-from gateway.inference import Purpose, purpose_of
+from gateway.inference import Purpose
 from gateway.jsontext import as_text
 from gateway.routing import Route
 from gateway.upstream.renaming import model_in_path
@@ -19,16 +19,25 @@ def check_use(request: Request, route: Route, rest: bytes, cors: Cors) -> None:
         message = "Only pages on an origin that [cors] lists by name may use this route."
         raise Refusal(403, "origin_not_allowed", message)
     # Whatever is not inference goes to the first upstream alone.
-    if route.upstreams[0].custody and purpose_of(request.method, rest) is Purpose.OTHER and not route.allows(rest):
+    if (
+        route.upstreams[0].custody
+        and route.purpose_of(request.method, rest) is Purpose.OTHER
+        and not route.allows(rest)
+    ):
         raise _owners_alone("This path")
 
 
 def check_body(request: Request, route: Route, rest: bytes, body: bytes, peeked: Peek) -> None:
     """Refuse a body that the upstream might read otherwise than we do."""
-    is_inference = request.method == "POST" and purpose_of("POST", rest) is not Purpose.OTHER
-    may_background = rest.rstrip(b"/").endswith(b"/responses") and is_inference and not route.allows(rest)
+    is_inference = request.method == "POST" and route.purpose_of("POST", rest) is not Purpose.OTHER
+    may_background = (
+        route.endpoint(rest).rstrip(b"/").endswith(b"/responses") and is_inference and not route.allows(rest)
+    )
     if not (may_background or (route.models and (body or is_inference))):
         return
+    for header in (b"content-type", b"content-encoding"):
+        if len({value for name, value in request.headers if name == header}) > 1:
+            raise Refusal(400, "invalid_body", f"The request has more than one {header.decode()}.")
     fields = fields_of(body, request.header(b"content-type"))
     # Go's servers take "Model" for "model".
     names = Counter(field.name.lower() for field in fields or ())

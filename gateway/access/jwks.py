@@ -67,7 +67,7 @@ class KeySet:
             for entry in as_objects(as_object(document).get("keys")):
                 # A published symmetric key would let anyone sign.
                 if entry.get("kty") != "oct" and entry.get("use", "sig") == "sig":
-                    with suppress(jwt.PyJWTError, ValueError, TypeError):
+                    with suppress(Exception):  # One odd entry must not cost us the others.
                         keys.append(jwt.PyJWK(entry))
             if "keys" not in as_object(document):
                 raise httpx.DecodingError("it is no key set")

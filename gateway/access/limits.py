@@ -2,6 +2,7 @@
 
 import math
 import re
+import string
 import time
 from collections import Counter, OrderedDict, deque
 
@@ -13,11 +14,11 @@ _MINUTE, _DAY = 60, 24 * 3600
 # About 100 MB of counts.
 _MAX_CALLERS_A_DAY = 1_000_000
 
-# An image costs about this much, however many bytes it has.
-_TOKENS_PER_MEDIA = 1000
+# An image costs about as much as this much text, however many bytes it has.
+_MEDIA_BYTES = 1000 * BYTES_PER_TOKEN
 _BYTES_PER_UPLOAD_TOKEN = 200
 _MEDIA_STARTS = (re.compile(rb";base64,"), re.compile(rb'"data"\s*:\s*"'), re.compile(rb'"images"\s*:\s*\[\s*"'))
-_LOOKS_LIKE_BASE64 = re.compile(rb"[\w+/-]{1000}")
+_BASE64 = f"{string.ascii_letters}{string.digits}+/=-_".encode()
 _MAX_MEDIA = 1000
 
 
@@ -80,15 +81,15 @@ class Limiter:
 def estimate_prompt(body: bytes, *, is_upload: bool) -> int:
     if is_upload:
         return len(body) // _BYTES_PER_UPLOAD_TOKEN + 1
-    size = len(body)
-    for marker in _MEDIA_STARTS if size > _TOKENS_PER_MEDIA * BYTES_PER_TOKEN else ():
+    media: dict[int, int] = {}  # By where each ends, so that none counts twice.
+    for marker in _MEDIA_STARTS if len(body) > _MEDIA_BYTES else ():
         end = 0
         for _ in range(_MAX_MEDIA):
             if not (found := marker.search(body, end)) or (end := body.find(b'"', found.end())) < 0:
                 break
-            if _LOOKS_LIKE_BASE64.match(body, found.end()) and body.find(b" ", found.end(), end) < 0:
-                size -= max(end - found.end() - _TOKENS_PER_MEDIA * BYTES_PER_TOKEN, 0)
-    return max(size, 0) // BYTES_PER_TOKEN + 1
+            if end - found.end() > _MEDIA_BYTES and not body[found.end() : end].translate(None, _BASE64):
+                media[end] = end - found.end() - _MEDIA_BYTES
+    return (len(body) - sum(media.values())) // BYTES_PER_TOKEN + 1
 
 
 def tokens_to_charge(tally: Tally, prompt_estimate: int) -> int:

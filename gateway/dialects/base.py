@@ -166,6 +166,10 @@ class Dialect:
             return True  # Plain text: this will turn out to be a generic stream.
         return data.strip() == DONE or loads(data) is not NOT_JSON
 
+    def ends_in_whole_line(self, tail: bytes) -> bool:
+        last = tail[max(tail.rfind(b"\n"), tail.rfind(b"\r")) + 1 :]
+        return not last or is_whole_record(last.removeprefix(b"data:")) or is_whole_record(tail)
+
     @property
     def said_nothing(self) -> bool:
         """No token, nor any reason for that."""
@@ -217,6 +221,11 @@ class Dialect:
     def error_afterword(self, error: Error) -> bytes:
         """Sent a moment after the frame, in a write of its own."""
         return b""
+
+
+def is_whole_record(data: bytes) -> bool:
+    """A number or a word may be only the start of something."""
+    return data.strip() == DONE or isinstance(loads(data), dict)
 
 
 def data_values(event: bytes) -> tuple[bytes, list[bytes]]:

@@ -1,7 +1,10 @@
 """Reading a request's body, within the limits for one and for all together."""
 
+import asyncio
+
 from starlette.types import Receive
 
+from gateway.compression import CorruptData, decoder_for
 from gateway.downstream.request import Request
 from gateway.failures import Refusal
 
@@ -22,7 +25,8 @@ class Body:
         if not request.declares_body:
             return
         budget = self._budget
-        budget.check(int(request.header(b"content-length") or 0))
+        declared = int(request.header(b"content-length").lstrip(b"0") or 0)
+        budget.check(declared, more=declared)
         parts = []
         more = True
         while more:
@@ -31,10 +35,31 @@ class Body:
                 raise CallerLeft
             part, more = message["body"], message["more_body"]
             parts.append(part)
-            budget.check(self._size + len(part), already_held=self._size)
-            self._size += len(part)
-            budget.held += len(part)
+            budget.check(self._size + len(part), more=len(part))
+            self._charge(len(part))
         self.data = b"".join(parts)
+
+    async def decoded(self, request: Request) -> bytes:
+        """Without its Content-Encoding, where that is one we know. From then on, the larger size counts."""
+        decoder = decoder_for(request.header(b"content-encoding"))
+        if decoder is None:
+            return self.data
+        pieces, size = [], 0
+        try:
+            for piece in decoder.pieces(self.data):
+                pieces.append(piece)
+                if (size := size + len(piece)) > self._size:
+                    self._budget.check(size, more=size - self._size, what="decoded request body")
+                    self._charge(size - self._size)
+                if len(pieces) % 8 == 0:
+                    await asyncio.sleep(0)  # Live streams go first.
+        except CorruptData:
+            raise Refusal(400, "invalid_encoding", "The body does not match its Content-Encoding.") from None
+        return b"".join(pieces)
+
+    def _charge(self, size: int) -> None:
+        self._size += size
+        self._budget.held += size
 
     def release(self) -> None:
         self._budget.held -= self._size
@@ -45,17 +70,15 @@ class BodyBudget:
     """Only bytes that have arrived are counted, so a mere Content-Length reserves nothing."""
 
     def __init__(self, max_request_bytes: int, max_buffered_bytes: int | None) -> None:
-        self.max_request_bytes = max_request_bytes
+        self._max_request_bytes = max_request_bytes
         self._max_buffered_bytes = max_buffered_bytes or max(512 * 1024 * 1024, 2 * max_request_bytes)
         self.held = 0
 
-    def check(self, size: int, already_held: int = 0) -> None:
-        if size > self.max_request_bytes:
-            raise too_large(self.max_request_bytes)
-        if self.held - already_held + size > self._max_buffered_bytes:
+    def check(self, size: int, *, more: int, what: str = "request body") -> None:
+        """Whether one body may have `size` bytes, of which `more` are not held yet."""
+        if size > self._max_request_bytes:
+            message = f"The {what} is over {self._max_request_bytes} bytes (max_request_bytes)."
+            raise Refusal(413, "request_too_large", message)
+        if self.held + more > self._max_buffered_bytes:
             message = "The gateway is holding too many request bodies (max_buffered_bytes). Try again."
             raise Refusal(503, "overloaded", message, retry_after=1)
-
-
-def too_large(limit: int, what: str = "request body") -> Refusal:
-    return Refusal(413, "request_too_large", f"The {what} is over {limit} bytes (max_request_bytes).")

@@ -3,20 +3,21 @@
 Slower than the peek, and used only where a second reading of the body would matter.
 """
 
-import json
 import re
 from collections.abc import Iterator
-from typing import NamedTuple
+from itertools import count
+from typing import NamedTuple, cast
 from urllib.parse import unquote
+
+import msgspec
+
+from gateway.jsontext import decode_skipping
 
 # As in Starlette's own form parser.
 _MAX_FIELDS = 1000
 _MAX_PART_HEAD_BYTES = 8192
 
-_skip_value = json.JSONDecoder().raw_decode
-_OPENING = re.compile(r"(?:\xef\xbb\xbf)?\s*\{\s*")
-_COLON = re.compile(r"\s*:\s*")
-_SEPARATOR = re.compile(r"\s*(?:(,)\s*|\}\s*\Z)")
+_BEFORE_VALUE = re.compile(rb'[^"]*"[^"\\]*(?:\\.[^"\\]*)*"\s*:\s*')
 _BOUNDARY = re.compile(rb'multipart/form-data\s*;(?:[^;"]*;)*?\s*boundary="?([^";]+)', re.IGNORECASE)
 _PART_NAME = re.compile(rb"[;\s]name\*?\s*=\s*(?:[\w-]+'\w*')?([^;\r\n]*)", re.IGNORECASE)
 
@@ -36,35 +37,34 @@ def fields_of(body: bytes, content_type: bytes) -> list[Field] | None:
     boundary = _BOUNDARY.match(content_type)
     try:
         return list(_form_fields(body, b"--" + boundary[1].strip()) if boundary else _json_fields(body))
-    except (ValueError, RecursionError):
+    except ValueError:
         return None
 
 
+class _Name:
+    """Never equal to another, so that a dict keeps repeats."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+
 def _json_fields(body: bytes) -> Iterator[Field]:
-    text = body.decode("latin-1")  # So that an offset in the text is one in the body.
-    position = _expect(_OPENING, text, 0).end()
-    if text[position:].rstrip() == "}":
-        return
-    for _ in range(_MAX_FIELDS):
-        name, position = _skip_value(text, position)
-        start = _expect(_COLON, text, position).end()
-        _, end = _skip_value(text, start)
-        yield Field(str(name), start, end)
-        separator = _expect(_SEPARATOR, text, end)
-        if not separator[1]:
-            return
-        position = separator.end()
-    raise ValueError("too many fields")
+    names = count()
 
+    def name(kind: type, text: str) -> _Name:
+        if next(names) >= _MAX_FIELDS:
+            raise ValueError("too many fields")
+        return _Name(text)
 
-def _expect(pattern: re.Pattern[str], text: str, position: int) -> re.Match[str]:
-    if found := pattern.match(text, position):
-        return found
-    raise ValueError("not a JSON object")
+    end = 0
+    for key, value in decode_skipping(msgspec.json.Decoder(dict[_Name, msgspec.Raw], dec_hook=name), body).items():
+        start = cast(re.Match[bytes], _BEFORE_VALUE.match(body, end)).end()
+        end = start + len(value)
+        yield Field(key.text, start, end)
 
 
 def _form_fields(body: bytes, delimiter: bytes) -> Iterator[Field]:
-    position = body.index(delimiter) + len(delimiter)
+    position = body.index(delimiter, 0, len(delimiter) + 2) + len(delimiter)
     for _ in range(_MAX_FIELDS):
         following = body.find(delimiter, position)
         if following < 0:

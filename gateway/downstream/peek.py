@@ -1,17 +1,12 @@
 """One look into a request body, for the few fields that the gateway acts on."""
 
-import asyncio
 import re
 from typing import Any
 
 import msgspec
 
-from gateway.compression import CorruptData, decoder_for
-from gateway.downstream.body import too_large
 from gateway.downstream.fields import fields_of, is_form
-from gateway.downstream.request import Request
-from gateway.failures import Refusal
-from gateway.jsontext import loads
+from gateway.jsontext import decode_skipping
 
 _MAX_MODEL_BYTES = 1024
 
@@ -25,26 +20,8 @@ class Peek(msgspec.Struct, gc=False):
 UNREADABLE = Peek()
 """Of a body that is neither a JSON object nor a form."""
 
-_decode = msgspec.json.Decoder(Peek).decode
+_decoder = msgspec.json.Decoder(Peek)
 _begins_like_json = re.compile(rb"(?:\xef\xbb\xbf)?\s*\{").match
-
-
-async def decoded(request: Request, body: bytes, max_bytes: int) -> bytes:
-    """The body without its Content-Encoding, where that is one we know."""
-    decoder = decoder_for(request.header(b"content-encoding"))
-    if decoder is None:
-        return body
-    pieces, size = [], 0
-    try:
-        for piece in decoder.pieces(body):
-            pieces.append(piece)
-            if (size := size + len(piece)) > max_bytes:
-                raise too_large(max_bytes, "decoded request body")
-            if len(pieces) % 8 == 0:
-                await asyncio.sleep(0)  # Live streams go first.
-    except CorruptData:
-        raise Refusal(400, "invalid_encoding", "The body does not match its Content-Encoding.") from None
-    return b"".join(pieces)
 
 
 def peek(body: bytes, content_type: bytes) -> Peek:
@@ -55,7 +32,6 @@ def peek(body: bytes, content_type: bytes) -> Peek:
     if not _begins_like_json(body):
         return UNREADABLE if body else Peek()
     try:
-        return _decode(body)
-    except (ValueError, RecursionError):
-        fields = loads(body)
-        return Peek(*map(fields.get, Peek.__struct_fields__)) if isinstance(fields, dict) else UNREADABLE
+        return decode_skipping(_decoder, body)
+    except ValueError:
+        return UNREADABLE

@@ -135,6 +135,13 @@ class Request:
         return b"content-length" in self.by_name or b"transfer-encoding" in self.by_name
 
     @property
+    def is_preflight(self) -> bool:
+        asks = (
+            self.method == "OPTIONS" and b"origin" in self.by_name and b"access-control-request-method" in self.by_name
+        )
+        return asks and self.header(b"content-length") in (b"", b"0") and b"transfer-encoding" not in self.by_name
+
+    @property
     def accepts_only_events(self) -> bool:
         accept = self.header(b"accept").lower()
         return accept.startswith(b"text/event-stream") and b"," not in accept

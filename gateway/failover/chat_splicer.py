@@ -3,6 +3,7 @@
 import httpx
 
 from gateway.dialects.base import Payload
+from gateway.failover.echo import Restarted
 from gateway.failover.splicer import Splicer
 from gateway.jsontext import as_object, as_objects, as_text, dumps
 
@@ -49,6 +50,7 @@ class ChatSplicer(Splicer):
             if choice.get("finish_reason") or choice.get("index") or not is_plain:
                 self.can_continue = False
             self._note_text(as_text(content))
+            self._tokens += bool(delta.get("reasoning") or delta.get("reasoning_content"))
 
     def permits(self, request: Payload) -> bool:
         is_constrained = any(value for name, value in request.items() if name in _CONSTRAINTS or "guided_" in name)
@@ -76,6 +78,8 @@ class ChatSplicer(Splicer):
         choice = next(iter(as_objects(payload.get("choices"))), None)
         if choice is None:
             return [payload] if reported else []
+        if not isinstance(as_object(choice.get("delta")).get("content") or "", str):
+            raise Restarted  # Parts in place of text: they cannot be joined to what was sent.
         # The caller has had a role, and whatever reasoning there was.
         delta = {
             name: value for name, value in as_object(choice.get("delta")).items() if value and name not in _LEFT_OUT

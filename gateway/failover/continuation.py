@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from time import monotonic
 
@@ -76,6 +77,8 @@ class Continuation:
     def time_out(self, failure: Failure) -> None:
         if self._feeder:
             self._feeder.time_out(failure)
+        else:
+            self._give_up("failed")
 
     # From the first tries, and then from each continuation
 
@@ -177,17 +180,17 @@ class Continuation:
         self._task = asyncio.create_task(self._open(prefill=prefill))
 
     async def _open(self, *, prefill: bool) -> None:
-        call, splicer = self._call, self._splicer
-        request = as_object(loads(await call.plain_body()))
+        call, splicer, begun = self._call, self._splicer, None
+        with suppress(RecursionError):  # A request too deeply nested to write out again.
+            request = as_object(loads(await call.body.decoded(call.request)))
+            if splicer.permits(request) and (rest := splicer.begin_try(request, self._upstream.url, prefill=prefill)):
+                begun = dumps(rest[0]), rest[1]
         self._task = None
-        begun = splicer.begin_try(request, self._upstream.url, prefill=prefill) if splicer.permits(request) else None
         if begun is None:
             self._give_up("not_possible")
             return
-        request, self._is_prefill = begun
-        self._feeder = Attempt(
-            call, self._upstream, self, gathers_errors=True, releases_body=False, body=dumps(request)
-        )
+        body, self._is_prefill = begun
+        self._feeder = Attempt(call, self._upstream, self, gathers_errors=True, releases_body=False, body=body)
         if self._paused:
             self._feeder.pause()
         if seconds := call.route.first_token_timeout:
@@ -237,7 +240,7 @@ class Continuation:
 
     def _end_continuation(self, failure: Failure | None, tail: bytes) -> None:
         tries_made = self._tries_made
-        if tail and all(map(self.dialect.stands_alone, data_values(tail)[1])):
+        if tail and self.dialect.ends_in_whole_line(tail):
             self._splice(tail)
         if self._tries_made != tries_made or self._feeder is None:
             return  # The tail has settled it.

@@ -11,8 +11,10 @@ class Restarted(Exception):
 
 
 class EchoFilter:
-    def __init__(self, sent: str) -> None:
+    def __init__(self, sent: str, anchor: str = "") -> None:
+        """`anchor` is the end of `sent` that the model was asked to repeat, if it was."""
         self._sent = sent.rstrip()
+        self._anchor = anchor
         # The model is shown the text without this, so it may well write it again.
         self._trailing_space = sent[len(self._sent) :]
         self._held: str | None = ""
@@ -29,7 +31,7 @@ class EchoFilter:
         return self._without_trailing_space(self._without_echo(held)) if held else ""
 
     def _echoes_all(self, text: str) -> bool:
-        if len(self._sent) >= _MIN_OVERLAP:
+        if len(self._sent) >= _MIN_OVERLAP or self._anchor:
             return text.lstrip().startswith(self._sent.lstrip())
         return text.startswith(self._sent)
 
@@ -37,10 +39,12 @@ class EchoFilter:
         sent, new = self._sent.lstrip(), text.lstrip()
         if self._echoes_all(text):
             return new[len(sent) :] if sent else text
+        if self._anchor and (new.startswith(self._anchor) or self._anchor.startswith(new)):
+            return new[len(self._anchor) :]
         start = sent.find(new[:_MIN_OVERLAP], max(len(sent) - len(new), 0))
         while 0 <= start <= len(sent) - _MIN_OVERLAP:
-            if new.startswith(sent[start:]):
-                return new[len(sent) - start :]
+            if new.startswith(overlap := sent[start:]):
+                return text if _is_pattern(overlap, sent) else new[len(overlap) :]
             start = sent.find(new[:_MIN_OVERLAP], start + 1)
         if len(new) >= _MIN_RESTART and sent.startswith(new[:_MIN_RESTART]):
             raise Restarted
@@ -53,3 +57,9 @@ class EchoFilter:
             else:
                 self._trailing_space = ""
         return text
+
+
+def _is_pattern(overlap: str, sent: str) -> bool:
+    """Text that has already repeated itself, such as a table's rule or a row of zeros, may well do so again."""
+    half = overlap[: len(overlap) // 2]
+    return 0 < overlap.find(half, 1) <= len(half) or sent.find(overlap) < len(sent) - len(overlap)

@@ -77,6 +77,7 @@ class Splicer(ABC):
         if prefill and (prefilled := self.with_prefill(request, url)):
             return prefilled, True
         anchor = text[-_ANCHOR_LENGTH:].lstrip()
+        self._echo = EchoFilter(sent, anchor)
         request["messages"].append({"role": "user", "content": _ASK.format(anchor=anchor)})
         return request, False
 

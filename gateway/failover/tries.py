@@ -177,8 +177,9 @@ class Tries:
         self._report(self.upstream, judged.result)
         if judged is _OK:
             self.upstream.health.on_success()
-        # Some servers answer broken JSON with a 500, and one request counts once however often it is retried.
-        elif judged.blames_upstream and self._call.is_readable and not self._plan.is_retry:
+        elif not (judged.blames_upstream and self._call.is_readable):  # Some servers answer broken JSON with a 500.
+            self.upstream.health.on_no_news()
+        elif not self._plan.is_retry:  # One request counts once, however often it is retried.
             self.upstream.health.on_failure(now)
 
     def _cancel_timer(self) -> None:

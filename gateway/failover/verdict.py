@@ -33,7 +33,12 @@ _CONTEXT_LENGTH = re.compile(
 )
 _UNKNOWN_RESPONSE = re.compile(rb"previous_response_not_found|previous[_ ]response.{0,200}not found", re.IGNORECASE)
 # Gemini says "exceeded your current quota" for a limit per minute too, so that is no guide.
-_QUOTA = re.compile(rb"insufficient_quota|exceeded_current_quota|billing_hard_limit|spend_limit|PerDay")
+# Only in a field of its own, since a message can quote the caller.
+_QUOTA = re.compile(
+    rb'"(?:\w*code|type|quotaId)"\s*:\s*"[\w-]*(?:insufficient_quota|current_quota|billing_hard_limit|spend_limit|PerDay)'
+)
+# A 429 for one request that is over the whole limit for a minute.
+_TOO_LARGE = b"too large"
 _CALLERS_LIMIT = re.compile(rb"rate_limit|RESOURCE_EXHAUSTED|authentication|permission")
 _CALLERS_REQUEST = re.compile(rb"invalid_request|INVALID_ARGUMENT")
 _LOOKED_AT_BYTES = 16 * 1024
@@ -63,7 +68,7 @@ def on_refusal(status: int, headers: Mapping[bytes, bytes], body: bytes, *, held
     return Verdict(
         "rate_limited" if status == 429 else "server_error",
         Next.ANOTHER_UPSTREAM if headers.get(b"x-should-retry") == b"false" else Next.ANYWHERE,
-        blames_upstream=held_key or status != 429,
+        blames_upstream=status != 429 or (held_key and _TOO_LARGE not in body),
         retry_after=_retry_after(headers),
     )
 

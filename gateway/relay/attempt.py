@@ -10,6 +10,7 @@ import httpx
 
 from gateway.alarm import Alarm
 from gateway.compression import decoder_for
+from gateway.dialects.base import is_whole_record
 from gateway.failures import Error, Failure, Outcome
 from gateway.headers import HOP_BY_HOP, Headers, end_to_end, joined, tokens
 from gateway.jsontext import dumps
@@ -87,7 +88,7 @@ class Attempt:
     def time_out(self, failure: Failure) -> None:
         self.receiver.end(failure, self.close())
 
-    def close(self) -> bytes:
+    def close(self, *, at_clean_end: bool = False) -> bytes:
         if self._is_closed:
             return b""
         self._is_closed = True
@@ -102,7 +103,9 @@ class Attempt:
         if self._alarm:
             self._alarm.close()
         framer, self._framer = self._framer, None
-        return bytes(framer.held) if framer and not framer.overflowed else b""
+        tail = bytes(framer.held) if framer and not framer.overflowed else b""
+        # Half a line is never sent, so it must not count as an ending either.
+        return tail if tail and (at_clean_end or self.receiver.dialect.ends_in_whole_line(tail)) else b""
 
     async def _request(self, body: bytes | None, releases_body: bool) -> httpx.Request:
         call, upstream = self._call, self._upstream
@@ -110,7 +113,9 @@ class Attempt:
         if upstream.model and call.is_inference:
             path = path_with_model(request.method, path, upstream.model)
             if call.is_readable:
-                body = body_with_model(body or await call.plain_body(), request.header(b"content-type"), upstream.model)
+                body = body_with_model(
+                    body or await call.body.decoded(request), request.header(b"content-type"), upstream.model
+                )
         sent = call.body.release if releases_body else None
         return upstream.build_request(
             request,
@@ -209,7 +214,7 @@ class Attempt:
         if self._framer and not clean and (self._omits_blank_lines or self._framer.held.count(b"\ndata:") > 1):
             self._release_lines()
         if not self._is_closed:
-            self.receiver.end(None if clean else _BROKE_OFF, self.close())
+            self.receiver.end(None if clean else _BROKE_OFF, self.close(at_clean_end=clean))
 
     def _feed_unframed(self, data: bytes) -> None:
         if self._undecided is None:
@@ -250,9 +255,13 @@ class Attempt:
     def _release_lines(self) -> None:
         if self._framer and self._framer.holds_new_lines:
             dialect = self.receiver.dialect
-            # An id can only follow a whole event.
-            any_line = dialect.free_form and not self._call.resumable
-            block, events = self._framer.release_lines(None if any_line else dialect.stands_alone)
+            if not self._call.resumable:
+                block, events = self._framer.release_lines(None if dialect.free_form else dialect.stands_alone)
+            elif self._omits_blank_lines or not dialect.has_token:
+                # An id closes the event for good, so this is only for upstreams that never do.
+                block, events = self._framer.release_lines(is_whole_record)
+            else:
+                return
             if block:
                 self._omits_blank_lines = True
                 self.receiver.write(block, events)

@@ -1,16 +1,14 @@
 """What is known about a request before it goes upstream, and what that says about its answer."""
 
-import sys
-
 from gateway.compression import decoder_for, is_identity
 from gateway.dialects import declared_by_response, owning_path, proposed_by_path, spoken_by_caller
 from gateway.dialects.base import Dialect
 from gateway.dialects.generic import Generic
 from gateway.downstream.body import Body
-from gateway.downstream.peek import UNREADABLE, Peek, decoded
+from gateway.downstream.peek import UNREADABLE, Peek
 from gateway.downstream.request import Request
 from gateway.headers import media_type
-from gateway.inference import Purpose, purpose_of
+from gateway.inference import Purpose
 from gateway.routing import Route
 
 # Dialects are told by how a path ends.
@@ -42,7 +40,7 @@ class Call:
         self.body = body
         self.resumable = False
         self.rest = rest
-        self.purpose = purpose_of(request.method, rest)
+        self.purpose = route.purpose_of(request.method, rest)
         self.model = model
         self.is_readable = peeked is not UNREADABLE
         self.is_inference = route.always_streams(rest) or (self.purpose is not Purpose.OTHER and not peeked.background)
@@ -91,9 +89,6 @@ class Call:
         if media:
             return self._dialect_of(media)
         return (declared_by_response(headers) or self.expected) if self.known_to_stream else None
-
-    async def plain_body(self) -> bytes:
-        return await decoded(self.request, self.body.data, sys.maxsize)  # Its size was checked on arrival.
 
     def follow(self, dialect: type[Dialect]) -> Dialect:
         """A fresh reader of one answer."""

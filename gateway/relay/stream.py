@@ -14,7 +14,6 @@ from gateway.jsontext import loads
 from gateway.relay.attempt import stream_headers
 from gateway.relay.call import Call
 from gateway.relay.seam import Ending, Feeder, Head, Receiver, Sink
-from gateway.sse.events import read_event
 from gateway.telemetry.tally import BYTES_PER_TOKEN, Tally
 
 # Usage can follow the ending, but an upstream that then just stays open must not hold the caller.
@@ -111,7 +110,7 @@ class Stream:
                 tally.longest_gap = gap
             self._last_event = now
             tally.events += events
-        elif self.dialect.free_form:
+        elif self.dialect.free_form and not self.dialect.complete:
             self._last_sign = now
         if self.dialect.worth_reading(data):
             self._read_and_write(data, events)
@@ -191,7 +190,8 @@ class Stream:
         self._bytes += len(data)
         self._kept = (self._kept + data[-_KEPT_BYTES:])[-_KEPT_BYTES:]
         if not self.committed:
-            self._sink.write(data, 0)
+            may_quote_key = self._call.route.holds_key and len(data) < _KEPT_BYTES and b'"error"' in data
+            self._sink.write(self._call.route.redacted(data) if may_quote_key else data, 0)
         elif len(self._kept) == _KEPT_BYTES:
             self.stop(_STOPPED_EARLY)  # It cannot reach the caller, so there is no use in more.
 
@@ -210,7 +210,7 @@ class Stream:
                     self._write_around_failure(dialect.failure, block[:start], piece, block[end:])
                     return
             start = end
-        self._sink.write(block, events)
+        self._sink.write(block if self._failed_at is None else self._call.route.redacted(block), events)
 
     def _write_around_failure(self, failure: Failure, before: bytes, event: bytes, after: bytes) -> None:
         self._failed_at = monotonic()
@@ -267,17 +267,13 @@ class Stream:
         if dialect.failure:
             failure = dialect.failure
         elif dialect.complete or (clean and dialect.complete_at_clean_end):
-            # A connection that broke may have left half a line.
-            if tail and (clean or tail.endswith((b"\n", b"\r")) or self._ends_in_whole_data(tail)):
+            if tail:
                 events = dialect.framer.count(tail + b"\n\n")
                 self.tally.events += events
                 self._sink.write(tail, events)
             self._exit(Ending(Outcome.COMPLETED, whole=True))
             return
         self._end_with_frame(failure or _STOPPED_EARLY)
-
-    def _ends_in_whole_data(self, tail: bytes) -> bool:
-        return any(map(self.dialect.stands_alone, read_event(tail.splitlines()[-1])[1]))
 
     def _end_with_frame(self, failure: Failure) -> None:
         afterword = b""
@@ -293,6 +289,10 @@ class Stream:
             return None
         status = self._head.status
         cause = f"The upstream answered {status}" + (", but not with a stream." if status < 300 else ".")
+        if self._head.dialect:
+            cause = (
+                f"The upstream's stream is of another kind than expected: set dialect = {self._head.dialect.name!r}."
+            )
         is_text = media_type(dict(self._head.headers).get(b"content-type", b"")) == b"text/plain"
         text = self._kept[:500].decode(errors="replace").strip() if is_text else ""
         error: Error = read_error(loads(self._kept), status if status >= 400 else 502, f"{cause} {text}".strip())

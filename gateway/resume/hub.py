@@ -129,7 +129,7 @@ class Hub:
         self._alarm = Alarm(self._on_alarm)
         self._deserted_at: float | None = None
         self._followers: set[Follower] = set()
-        self._level: tuple[Follower, ...] = ()  # Those that get each event as it comes.
+        self._level: set[Follower] = set()  # Those that get each event as it comes.
         self._stamps = False
         self._events_before_failure: int | None = None
 
@@ -194,7 +194,7 @@ class Hub:
             return
         elif not (data := self._log_all(data)):
             return
-        for follower in self._level:
+        for follower in tuple(self._level):
             follower.reader.write(data, events)
         if self._budget.used > self._budget.alarm_at:
             self._budget.on_full()
@@ -209,7 +209,7 @@ class Hub:
             self._dialect = self.stream.dialect
         self.ending, self.stream = ending, None
         self._alarm.close()
-        for follower in self._level if self.is_replayable else list(self._followers):
+        for follower in list(self._level if self.is_replayable else self._followers):
             self._finish(follower, ending)
         self._keeper.on_ended(self)
 
@@ -233,7 +233,7 @@ class Hub:
     def detach(self, follower: Follower, outcome: Outcome = Outcome.CLIENT_CLOSED) -> None:
         if follower in self._followers:
             self._followers.remove(follower)
-            self._level = tuple(other for other in self._level if other is not follower)
+            self._level.discard(follower)
             if follower.on_gone:
                 follower.on_gone()
             self._set_pace(outcome)
@@ -241,7 +241,7 @@ class Hub:
     def fall_behind(self, follower: Follower) -> None:
         if follower in self._level:
             follower.cursor = self.log.count
-            self._level = tuple(other for other in self._level if other is not follower)
+            self._level.discard(follower)
         self._set_pace()
 
     def catch_up(self, follower: Follower) -> None:
@@ -263,7 +263,7 @@ class Hub:
         elif self.ending:
             self._finish(follower, self.ending)
         elif not follower.blocked:
-            self._level += (follower,)
+            self._level.add(follower)
         self._set_pace()
 
     def _finish(self, follower: Follower, ending: Ending) -> None:

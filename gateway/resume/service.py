@@ -14,7 +14,7 @@ from gateway.relay.reader import Reader
 from gateway.relay.stream import Stream
 from gateway.resume.hub import Claim, Follower, Hub
 from gateway.resume.store import Store
-from gateway.resume.wishes import Wish, is_number, read_cursor, split_event_id
+from gateway.resume.wishes import Wish, is_number, key_digest, read_cursor, split_event_id
 from gateway.telemetry.recorder import Recorder
 
 _COOKIE = "gateway_stream"
@@ -46,18 +46,23 @@ class Resumption:
 
     async def serve_repeat(self, request: Request, wish: Wish, claim: Claim) -> bool:
         """Answer a request whose Idempotency-Key is in use. False if it is not."""
-        if (hub := await self._store.find_by_key(claim.key)) is None:
-            return False
         with self._counting_refusals():
+            if (hub := await self._store.find_by_key(claim.key)) is None:
+                return False
             if hub.claim != claim:
-                message = "This Idempotency-Key was used with another method, target or body."
-                raise Refusal(422, "idempotency_conflict", message)
+                raise _key_conflict()
             if wish.respond_async:
                 self._accept(request, hub)
                 self._recorder.resumed(request, hub.tally, "resumed", 202)
             else:
                 self._rejoin(request, hub, 0)
         return True
+
+    async def check_key_is_free(self, request: Request, key: bytes) -> None:
+        """For a request that does not stream, and so cannot be the one that a stream's key belongs to."""
+        with self._counting_refusals():
+            if await self._store.find_by_key(key_digest(key, owner_of(request))):
+                raise _key_conflict()
 
     async def begin(self, call: Call, stream: Stream, wish: Wish, claim: Claim | None) -> None:
         request = call.request
@@ -161,3 +166,7 @@ class Resumption:
         except Refusal as refusal:
             self._recorder.metrics.resumes(refusal.error.code).inc()
             raise
+
+
+def _key_conflict() -> Refusal:
+    return Refusal(422, "idempotency_conflict", "This Idempotency-Key was used with another method, target or body.")

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from gateway.dialects.base import Dialect
+from gateway.dialects.base import Dialect, is_whole_record
 from gateway.sse.events import BOM, CR, closes_event, is_plain_event, read_event
 from gateway.sse.framing import EventFramer
 
@@ -11,13 +11,13 @@ def numbered(block: bytes, dialect: Dialect, stream_id: bytes, count: int) -> It
     """The pieces to send for `block`, each with whether it is an event. `count` came before."""
     for piece in dialect.framer.split(block):
         if dialect.framer is not EventFramer:
-            yield piece, not piece.isspace()
+            yield piece.removesuffix(b"\n") + b"\n", not piece.isspace()
         elif dialect.takes_ids and is_plain_event(piece) and CR not in piece:
             count += 1
             yield stamp_plain(piece, stream_id, count), True
         else:
             line_end = b"\r\n" if b"\r\n" in piece else b"\n"
-            for lines in _line_groups(piece, dialect):
+            for lines in _line_groups(piece):
                 is_event = any(line.partition(b":")[0] in (b"data", b"event") for line in lines)
                 count += is_event
                 if dialect.takes_ids and is_event:
@@ -32,9 +32,9 @@ def stamp_plain(event: bytes, stream_id: bytes, number: int) -> bytes:
     return b"%bid: %b.%d\n\n" % (event[:-1], stream_id, number)
 
 
-def _line_groups(piece: bytes, dialect: Dialect) -> Iterator[list[bytes]]:
+def _line_groups(piece: bytes) -> Iterator[list[bytes]]:
     """An event's lines, less its own id. From an upstream that omits blank lines, a group for each value."""
-    one_per_value = not closes_event(piece[-3:]) and all(map(dialect.stands_alone, read_event(piece)[1]))
+    one_per_value = not closes_event(piece[-3:]) and all(map(is_whole_record, read_event(piece)[1]))
     lines: list[bytes] = []
     for line in piece.removeprefix(BOM).splitlines():
         field = line.partition(b":")[0]

@@ -4,8 +4,10 @@ import asyncio
 import heapq
 import math
 from collections import OrderedDict, deque
+from time import monotonic
 from typing import Protocol
 
+from gateway.failures import Refusal
 from gateway.resume.hub import Hub, Keeper
 from gateway.resume.log import Budget
 
@@ -13,6 +15,8 @@ from gateway.resume.log import Budget
 _STREAM_OVERHEAD = 3000
 # Live logs are trimmed to this share below the limit, so that not every event has to.
 _SLACK = 1 / 16
+# About 20 MB.
+_MAX_EVICTED_KEYS = 100_000
 
 
 class Store(Keeper, Protocol):
@@ -33,6 +37,7 @@ class MemoryStore:
         self._limit = max_total_bytes
         self._by_id: dict[bytes, Hub] = {}
         self._by_key: dict[bytes, Hub] = {}
+        self._evicted_keys: OrderedDict[bytes, float] = OrderedDict()  # A retry of these must not generate again.
         self._live: set[Hub] = set()
         self._ended: OrderedDict[Hub, asyncio.TimerHandle] = OrderedDict()  # Oldest first, with its expiry.
         self._uncompressed: deque[Hub] = deque()
@@ -51,6 +56,8 @@ class MemoryStore:
 
     async def find_by_key(self, key: bytes) -> Hub | None:
         hub = self._by_key.get(key)
+        if hub is None and monotonic() < self._evicted_keys.get(key, 0):
+            raise Refusal(410, "replay_trimmed", "This Idempotency-Key's stream is no longer kept. Use a new key.")
         return hub if hub and not hub.failed_before_first_event else None
 
     async def erase(self, hub: Hub) -> None:
@@ -94,6 +101,10 @@ class MemoryStore:
         while self._ended and budget.used > self._limit:
             hub = next(iter(self._ended))
             hub.log.trim(math.inf, hub.leading_cursor)
+            if hub.claim and not hub.failed_before_first_event:
+                self._evicted_keys[hub.claim.key] = monotonic() + hub.route.resume.keep
+                if len(self._evicted_keys) > _MAX_EVICTED_KEYS:
+                    self._evicted_keys.popitem(last=False)
             self._forget(hub)
         if budget.used > self._limit:
             self._trim_live(self._limit * (1 - _SLACK))

@@ -67,7 +67,11 @@ def claim_for(call: Call, key: bytes, owner: bytes) -> Claim:
     request = call.request
     digest = hashlib.sha256(b"%b %b?%b\n" % (request.method.encode(), request.path, request.query))
     digest.update(call.body.data)
-    return Claim(hashlib.sha256(b"%b %b" % (owner.hex().encode(), key)).digest(), digest.digest())
+    return Claim(key_digest(key, owner), digest.digest())
+
+
+def key_digest(key: bytes, owner: bytes) -> bytes:
+    return hashlib.sha256(b"%b %b" % (owner.hex().encode(), key)).digest()
 
 
 def split_event_id(event_id: bytes) -> tuple[bytes, bytes] | None:

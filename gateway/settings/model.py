@@ -1,5 +1,6 @@
 """Every setting, with its default. docs/settings.md says what each is for."""
 
+import os
 import re
 import ssl
 from contextvars import ContextVar
@@ -38,7 +39,7 @@ config_folder: ContextVar[Path] = ContextVar("config_folder", default=Path())
 
 
 def _located(path: Path) -> Path:
-    return config_folder.get() / Path(str(path).strip()).expanduser()
+    return config_folder.get() / os.path.expanduser(str(path).strip())  # noqa: PTH111  pathlib's raises.
 
 
 def _ca_file(path: Path) -> Path:
@@ -108,8 +109,9 @@ class UpstreamSettings(Section):
     @property
     def fixed_secrets(self) -> list[bytes]:
         """Credentials written into `headers` or the URL."""
-        values = [value.get_secret_value() for name, value in self.headers.items() if is_credential(name.encode())]
-        return [value.rpartition(" ")[2].encode() for value in (*values, *self.url.params.get_list("key"))]
+        names = [name for name in self.headers if is_credential(name.encode()) or name == "cookie"]
+        values = [self.headers[name].get_secret_value() for name in names]
+        return [value.encode() for value in (*values, *self.url.params.get_list("key"))]
 
     @property
     def origin(self) -> tuple[str, bytes]:

@@ -76,7 +76,9 @@ def _address(value: object) -> Address:
     if isinstance(value, Address):
         return value
     host, colon, port = str(value).strip().removeprefix("http://").rstrip("/").rpartition(":")
-    if not (port.isascii() and port.isdigit() and int(port) < 65536) or re.search(r"[\s/@]", host):
+    if not (port.isascii() and port.isdigit() and int(port) < 65536) or not re.fullmatch(
+        r"(?:[\w:%\[\]-]{1,63}(?:\.|$))*", host, re.ASCII
+    ):
         raise ValueError('expected HOST:PORT, such as "127.0.0.1:8080"')
     return Address(host.strip("[]") or ("0.0.0.0" if colon else "127.0.0.1"), int(port))
 
@@ -96,7 +98,7 @@ def _web_url(value: object, example: str) -> httpx.URL:
         url = httpx.URL(text)
     except httpx.InvalidURL:
         url = None
-    if url is None or not url.host or re.search(r"\s", text) or not 0 < (url.port or 1) < 65536:
+    if url is None or not url.host or re.search(r"\s", text) or not (url.port is None or 0 < url.port < 65536):
         raise ValueError(f"is not a valid URL; expected something like {example}")
     if url.userinfo:
         raise ValueError("must not hold a user name or password")

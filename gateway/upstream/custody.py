@@ -75,14 +75,19 @@ class Custody:
         self._header = settings.api_key_header.lower().encode() if settings.api_key_header else None
         self._host = settings.url.host
         # Every key that was ever sent, since an answer to the one before may still be on its way.
-        self._secrets = {secret for secret in (self._key, *settings.fixed_secrets) if len(secret) >= _MIN_SECRET_BYTES}
+        self._secrets: set[bytes] = set()
+        self._guard(self._key, *settings.fixed_secrets)
+
+    def _guard(self, *keys: bytes) -> None:
+        without_schemes = (key.rpartition(b" ")[2] for key in keys)
+        self._secrets.update(secret for secret in without_schemes if len(secret) >= _MIN_SECRET_BYTES)
 
     def key_headers(self, dialect: type[Dialect], path: bytes) -> Headers:
         if self._file:
             self._file.refresh()
             if self._file.key != self._key:
                 self._key = self._file.key
-                self._secrets.add(self._key)
+                self._guard(self._key)
         if not self._key:
             return []
         name = self._header or self._expected_header(dialect, path)
@@ -103,9 +108,10 @@ class Custody:
         return dialect.key_header
 
     def redacted(self, text: bytes) -> bytes:
+        """Of the same length, so that a Content-Length stays true."""
         for secret in self._secrets:
-            text = text.replace(secret, b"[redacted]")
-        return _MASKED_KEY.sub(b"[redacted]", text) if b"***" in text else text
+            text = text.replace(secret, b"*" * len(secret))
+        return _MASKED_KEY.sub(lambda found: b"*" * len(found[0]), text) if b"***" in text else text
 
     def shown_headers(self, headers: Headers) -> Headers:
         shown = [header for header in headers if not header[0].startswith(_WITHHELD_RESPONSE_HEADERS)]

@@ -35,7 +35,7 @@ class Upstream:
         self.model = settings.model
         self.health = Health()
         self.active = 0
-        self.last_chosen_at = 0.0
+        self.last_chosen_at = self.unlisted_until = 0.0
         self._settings = settings
         self._forwards_credentials = not settings.holds_key and settings.forward_credentials is not False
         self._preserve_host = route.preserve_host

@@ -28,6 +28,11 @@ class Health:
     def on_success(self) -> None:
         self._failures, self.back_at = 0, 0
 
+    def on_no_news(self) -> None:
+        """The request that was to find out failed for reasons of its own, so the next one may."""
+        if self.is_out:
+            self._rest, self.back_at = max(self._rest / 2, FIRST_REST_SECONDS / 2), 0
+
     def on_failure(self, now: float) -> None:
         self._failures += 1
         if self._failures == FAILURES_TO_GO_OUT:

@@ -45,17 +45,19 @@ class Transport(httpx.AsyncBaseTransport):
         self._alarm = Alarm(self._expire)
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
-        connection = self._take_idle() or await self._dialer.connect(lambda: Connection(self))
         target = request.extensions.get("target") or request.url.raw_path
+        head = serialize(b"%b %b HTTP/1.1" % (request.method.encode(), target), request.headers.raw)
+        content = b"".join([part async for part in cast(AsyncIterable[bytes], request.stream)])
+        connection = self._take_idle() or await self._dialer.connect(lambda: Connection(self))
+        sent = request.extensions.get("sent") or _nothing
+        answer = connection.send(head, content, head_only=request.method == "HEAD", sent=sent)
+        del content  # The wait can be minutes long.
         try:
-            status, headers, body = await connection.send(
-                serialize(b"%b %b HTTP/1.1" % (request.method.encode(), target), request.headers.raw),
-                b"".join([part async for part in cast(AsyncIterable[bytes], request.stream)]),
-                head_only=request.method == "HEAD",
-                sent=request.extensions.get("sent") or _nothing,
-            )
-        except BaseException:
-            connection.close()
+            status, headers, body = await answer
+        except asyncio.CancelledError:
+            # If the answer has just come whole, the connection may already be another request's.
+            is_answered = answer.done() and not answer.cancelled() and answer.exception() is None
+            (answer.result().body if is_answered else connection).close()
             raise
         return httpx.Response(status, headers=headers, stream=body)
 
@@ -99,7 +101,7 @@ async def fetch_json(transport: Transport, request: httpx.Request) -> object:
                 if len(body) > _MAX_FETCHED_BYTES:
                     raise httpx.HTTPError("its answer is too large")
     except TimeoutError:
-        raise httpx.HTTPError(f"no answer within {_FETCH_SECONDS} s") from None
+        raise httpx.ReadTimeout(f"no answer within {_FETCH_SECONDS} s") from None
     return loads(bytes(body))
 
 

@@ -6,6 +6,7 @@ const MAX_BACKOFF_MS = 5000;
 const HIDDEN_PAINT_MS = 500;
 const STORAGE_PREFIX = "llm-stream-gateway:";
 const LAST_EVENTS = new Set(["message_stop", "response.completed", "response.incomplete"]);
+const LAST_DATA = /"done":\s*true|"finishReason":\s*"/; // Ollama and Gemini.
 
 export class StreamError extends Error {
   name = "StreamError";
@@ -213,8 +214,10 @@ class Connection {
         if (text) return text;
       } else if (progress.failure) {
         break;
-      } else if (progress.finished || (read.done && !progress.isMidEvent) || !(await this.#reconnect(read.error))) {
-        return "";
+      } else {
+        // After something like an error, only the gateway knows how the answer ended.
+        const isWhole = !progress.inDoubt && (progress.finished || (read.done && !progress.isMidEvent));
+        if (isWhole || !(await this.#reconnect(read.error))) return "";
       }
     }
     throw progress.failure;
@@ -296,7 +299,7 @@ class Progress {
   finished = false;
   failure = null;
   failedForCertain = false;
-  #sawError = false;
+  inDoubt = false;
   #isLines;
   #idPrefix;
   #parser = new EventParser();
@@ -341,26 +344,30 @@ class Progress {
 
   #note({ event, data }, counted) {
     if (counted) this.cursor++; // Gemini and Ollama get no ids.
-    const failure = event === "error" || data.includes('"error"') ? failureIn(data) : null;
-    if (failure) {
+    const value = data.includes('"error"') ? parsed(data) : null;
+    const failure = failureIn(value);
+    this.inDoubt ||= failure !== null;
+    // An app may have an "error" field of its own. These are the shapes that model APIs use.
+    if (failure && (value.error?.message || value.type || (this.#isLines && Object.keys(value).length === 1))) {
       this.failure = failure;
-      this.#sawError = true;
       this.failedForCertain ||= event === "error";
-    } else if (data === "[DONE]" || LAST_EVENTS.has(event)) {
-      this.finished = !this.#sawError;
+    } else if (data === "[DONE]" || LAST_EVENTS.has(event) || (counted && LAST_DATA.test(data))) {
+      this.finished = true;
     } else if (!this.failedForCertain) {
-      this.failure = null; // The stream went on, so that was only an app's own message.
+      this.failure = null;
     }
   }
 }
 
-function failureIn(json, Kind = StreamError, status) {
-  let value;
+function parsed(json) {
   try {
-    value = JSON.parse(json);
+    return JSON.parse(json);
   } catch {
     return null;
   }
+}
+
+function failureIn(value, Kind = StreamError, status) {
   const error = value?.error ?? value?.response?.error ?? (value?.type === "error" ? value : null);
   if (!error) return null;
   const message = typeof error === "string" ? error : (error.message ?? error.errorText ?? "The answer failed.");
@@ -370,7 +377,7 @@ function failureIn(json, Kind = StreamError, status) {
 async function refusalOf(response, Kind) {
   const { status } = response;
   const body = await response.text().catch(() => "");
-  return failureIn(body, Kind, status) ?? new Kind(`The request was refused with status ${status}.`, { status });
+  return failureIn(parsed(body), Kind, status) ?? new Kind(`The request was refused with ${status}.`, { status });
 }
 
 function storage(method, name, ...value) {
