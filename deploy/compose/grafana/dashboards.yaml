@@ -1,0 +1,6 @@
+apiVersion: 1
+providers:
+  - name: llm-gateway
+    type: file
+    options:
+      path: /etc/monitoring
