@@ -7,7 +7,7 @@ demo: .venv/.installed
 	$(BIN)/gateway demo
 
 test: .venv/.installed-dev tests/js/node_modules/.installed
-	$(BIN)/pytest -n 3 $(ARGS)
+	$(BIN)/pytest -n 4 $(ARGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

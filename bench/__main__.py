@@ -54,9 +54,9 @@ CASES = {
     "resume": Case(
         "400 streams x 40 events/s, TLS upstream, by resume mode (gateway: on-request, and not asked)",
         partial(workloads.paced, streams=400, rate=40),
-        ("resume", "resume-off", "gateway"),
+        ("redis", "resume", "resume-off", "gateway"),
         tls=True,
-        targets=[("resume", "CPU µs/event", "resume-off", 1.5)],
+        targets=[("resume", "CPU µs/event", "resume-off", 1.5), ("redis", "CPU µs/event", "resume-off", 2)],
     ),
     "requests": Case(
         "Short streamed requests (10 events), 16 kept-alive connections",
@@ -121,7 +121,7 @@ def report(case, medians):
     names = list(medians)
     print(f"\n{case.title}\n{'':18}" + "".join(f"{name:>14}" for name in names))
     for figure in medians[names[0]]:
-        print(f"  {figure:16}" + "".join(f"{medians[name][figure]:14,.2f}" for name in names))
+        print(f"  {figure:16}" + "".join(f"{medians[name].get(figure, 0):14,.2f}" for name in names))
     for name in names:
         if "delay p50 ms" in medians[name] and medians[name]["load core %"] > _LOAD_LIMIT_PERCENT:
             print(f"  INVALID: the load could not keep its pace against {name}")

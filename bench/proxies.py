@@ -5,7 +5,7 @@ import os
 import socket
 import subprocess
 import sys
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager, contextmanager
 from pathlib import Path
 
 import psutil
@@ -49,7 +49,9 @@ def nginx(folder, port, upstream):
 def gateway_with(settings="", route="", before="", after=""):
     def gateway(folder, port, upstream):
         parts = {"settings": settings, "route": route, "before": before, "after": after}
-        (folder / "gateway.toml").write_text(GATEWAY.format(port=port, upstream=upstream, **parts))
+        (folder / "gateway.toml").write_text(
+            GATEWAY.format(port=port, upstream=upstream, **parts).replace("FOLDER", str(folder))
+        )
         return [sys.executable, "-m", "gateway", "serve", "--config", folder / "gateway.toml"]
 
     return gateway
@@ -74,14 +76,15 @@ PROXIES = {
     "gateway": gateway_with(),
     "resume": gateway_with('resume.mode = "always"'),
     "resume-off": gateway_with('resume.mode = "off"'),
+    "redis": gateway_with('resume.mode = "always"\nredis_url = "unix://FOLDER/redis.sock"'),
     "nginx": nginx,
     "plain": plain,
 }
 
 
 class Proxy:
-    def __init__(self, port, pid):
-        self.port, self._pid = port, pid
+    def __init__(self, port, pid, redis=None):
+        self.port, self._pid, self.redis = port, pid, redis
 
     def cpu_seconds(self):
         """User and system time of all its threads, to the nanosecond."""
@@ -98,11 +101,12 @@ class Proxy:
 async def running(name, folder, upstream):
     with socket.create_server(("127.0.0.1", 0)) as sock:
         port = sock.getsockname()[1]
-    command = ["taskset", "-c", str(PROXY_CORE), *PROXIES[name](folder, port, upstream)]
-    environment = os.environ | {"PATH": os.environ["PATH"] + ":/usr/sbin", "BENCH_JWT_SECRET": JWT_SECRET}
-    with (folder / "output").open("w") as output:
-        process = subprocess.Popen(command, stdout=output, stderr=output, env=environment)
-    try:
+    with ExitStack() as stack:
+        redis = None
+        if name == "redis":
+            options = ["--port", "0", "--unixsocket", folder / "redis.sock", "--save", ""]
+            redis = Proxy(None, stack.enter_context(_started(LOAD_CORE, ["redis-server", *options], folder)).pid)
+        process = stack.enter_context(_started(PROXY_CORE, PROXIES[name](folder, port, upstream), folder))
         while True:
             if process.poll() is not None:
                 raise RuntimeError(f"{name} did not start: {(folder / 'output').read_text()}")
@@ -110,7 +114,18 @@ async def running(name, folder, upstream):
                 if sock.connect_ex(("127.0.0.1", port)) == 0:
                     break
             await asyncio.sleep(0.05)
-        yield Proxy(port, process.pid)
+        yield Proxy(port, process.pid, redis)
+
+
+@contextmanager
+def _started(core, command, folder):
+    environment = os.environ | {"PATH": os.environ["PATH"] + ":/usr/sbin", "BENCH_JWT_SECRET": JWT_SECRET}
+    with (folder / "output").open("w") as output:
+        process = subprocess.Popen(
+            ["taskset", "-c", str(core), *command], stdout=output, stderr=output, env=environment
+        )
+    try:
+        yield process
     finally:
         process.kill()
         process.wait()

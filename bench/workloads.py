@@ -56,8 +56,12 @@ async def paced(proxy, model, streams, rate, seconds=4):
         for client in opened[::8]:
             client.timed = True
         totals.events, meter = 0, Meter(proxy)
+        redis, memory = proxy.redis and Meter(proxy.redis), proxy.redis and proxy.redis.memory()
         await asyncio.sleep(seconds)
         figures = meter.per(totals.events, "event")
+        if redis:
+            figures["Redis µs/event"] = redis.per(totals.events, "event")["CPU µs/event"]
+            figures["Redis B/event"] = (proxy.redis.memory() - memory) / totals.events
         pacing.cancel()
     percentiles = statistics.quantiles(totals.delays, n=100)
     return figures | {"delay p50 ms": percentiles[49] / 1e6, "delay p99 ms": percentiles[98] / 1e6}

@@ -1,10 +1,13 @@
 """The wiring, and the ASGI app of the public port."""
 
+from collections.abc import Callable
 from functools import partial
+from typing import TYPE_CHECKING
 
 from starlette.types import Receive, Scope, Send
 
 from gateway.access.gate import Gate
+from gateway.access.limits import Limiter
 from gateway.dialects import spoken_by_caller
 from gateway.downstream.request import Request, TrustedProxies
 from gateway.downstream.response import error_answer
@@ -15,7 +18,7 @@ from gateway.probe import Probes
 from gateway.proxy import Proxy, streams_the_file_limit_allows
 from gateway.relay.call import PATH_END_BYTES
 from gateway.resume.service import Resumption
-from gateway.resume.store import MemoryStore
+from gateway.resume.store import MemoryStore, Store
 from gateway.routing import Router, below
 from gateway.settings import Settings
 from gateway.settings.model import OWN_PREFIX
@@ -23,6 +26,10 @@ from gateway.telemetry.log import Log
 from gateway.telemetry.metrics import Metrics
 from gateway.telemetry.recorder import Recorder
 from gateway.telemetry.tally import Tally
+from gateway.upstream.forwarding import Upstream
+
+if TYPE_CHECKING:
+    from gateway.shared.link import Link
 
 _OWN_PREFIX = OWN_PREFIX.encode()
 
@@ -32,33 +39,63 @@ class Gateway:
 
     def __init__(self, settings: Settings, log: Log) -> None:
         self._base_path = settings.base_path.encode()
-        self._trusted_proxies = TrustedProxies(settings.trusted_proxies)
-        self.gate = Gate(settings)
-        self._cors = self.gate.cors if self.gate.cors.is_set else None
         self._router = Router(settings.routes)
-        self._store = MemoryStore(settings.resume.max_total_bytes)
+        self.recorder = Recorder(Metrics(), log, self._publish_gauges)
+        self._link: Link | None = None
+        self._store: Store = MemoryStore(settings.resume.max_total_bytes)
+        self.gate = Gate(Limiter())
+        if settings.redis_url:
+            self._share_state(settings.redis_url.get_secret_value(), settings.resume.max_total_bytes)
 
-        metrics = Metrics([route.name for route in settings.routes])
-        metrics.replay_bytes.set_function(lambda: self._store.budget.used)
-        for route in self._router.routes:
-            for upstream in route.upstreams if route.fails_over else ():
-                metrics.upstream_out(route.name, upstream.name).set_function(
-                    partial(getattr, upstream.health, "is_out")
-                )
-        self.recorder = Recorder(metrics, log)
         max_streams = settings.max_streams or streams_the_file_limit_allows()
-        resumption = Resumption(
-            self._store, self.gate, self.recorder, self._base_path + STREAMS_PATH.encode(), max_streams
-        )
+        url_prefix = self._base_path + STREAMS_PATH.encode()
+        resumption = Resumption(self._store, self.gate, self.recorder, url_prefix, max_streams)
+        self._probes = Probes(settings.stream)
         self.proxy = Proxy(settings, self._router, self.gate, self.recorder, resumption, max_streams)
-        self.endpoints = Endpoints(self.gate, self.recorder, resumption, Probes(settings.stream))
+        self.endpoints = Endpoints(self.gate, self.recorder, resumption, self._probes)
+        self.configure(settings)
+
+    def configure(self, settings: Settings) -> None:
+        """Running streams keep the route that they began on."""
+        router = Router(settings.routes, self._router)  # First, since only this can fail.
+        self._publish_health(lambda upstream: False)
+        self._router = self.proxy.router = router
+        self._trusted_proxies = TrustedProxies(settings.trusted_proxies)
+        self._probes.settings = settings.stream
+        self.gate.configure(settings)
+        self._cors = self.gate.cors if self.gate.cors.is_set else None
+        self.recorder.metrics.add_routes([route.name for route in settings.routes])
 
     async def close(self) -> None:
-        self._store.close()
         await self.gate.close()
+        await self._store.close()
+        if self._link:
+            await self._link.close()
         for route in self._router.routes:
             for upstream in route.upstreams:
                 await upstream.transport.aclose()
+        await self.recorder.close()
+
+    def _share_state(self, url: str, max_total_bytes: int) -> None:
+        # redis-py is an extra.
+        from gateway.shared.limiter import SharedLimiter
+        from gateway.shared.link import Link
+        from gateway.shared.store import RedisStore
+
+        link = self._link = Link(url)
+        self._store = RedisStore(max_total_bytes, link, lambda: self._router.routes, self.recorder.metrics.count_lost)
+        self.gate = Gate(SharedLimiter(link))
+
+    def _publish_gauges(self) -> None:
+        self.recorder.metrics.replay_bytes.set(self._store.budget.used)
+        self._publish_health(lambda upstream: upstream.health.is_out)
+        if self._link:
+            self.recorder.metrics.redis_up.set(self._link.is_up)
+
+    def _publish_health(self, is_out: Callable[[Upstream], bool]) -> None:
+        for route in self._router.routes:
+            for upstream in route.upstreams if route.fails_over else ():
+                self.recorder.metrics.upstream_out(route.name, upstream.name).set(is_out(upstream))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, self._trusted_proxies)

@@ -9,6 +9,7 @@ from gateway.access.tokens import SAFE_SECRET_BYTES
 from gateway.proxy import streams_the_file_limit_allows
 from gateway.server import Server
 from gateway.settings import RouteSettings, Settings, secrets
+from gateway.workers import Supervisor
 
 
 def routes(settings: Settings) -> list[str]:
@@ -20,16 +21,16 @@ def routes(settings: Settings) -> list[str]:
     ]
 
 
-def for_serve(server: Server) -> str:
+def for_serve(server: Server | Supervisor) -> str:
     route = server.settings.routes[0]
     settings = server.settings
     credential = None
     if settings.auth and not route.anonymous:
-        credential = f"${settings.auth.keys[0].key_env}" if settings.auth.keys else "$TOKEN"
+        credential = f"${settings.auth.keys[0].key_env or 'KEY'}" if settings.auth.keys else "$TOKEN"
     return _page(server, _curl(server.public.url + settings.base_path + route.prefix, route, credential))
 
 
-def for_demo(server: Server) -> str:
+def for_demo(server: Server | Supervisor) -> str:
     hint = "Add -H 'X-Demo: think=20' for a long silence; split, flood and die work the same way."
     return _page(
         server,
@@ -40,7 +41,7 @@ def for_demo(server: Server) -> str:
     )
 
 
-def _page(server: Server, *advice: str) -> str:
+def _page(server: Server | Supervisor, *advice: str) -> str:
     settings, allowed = server.settings, streams_the_file_limit_allows()
     lines = [
         "llm-stream-gateway",
@@ -48,6 +49,8 @@ def _page(server: Server, *advice: str) -> str:
         f"  metrics  http://{server.admin.address}/metrics",
         *routes(settings),
     ]
+    if settings.workers > 1 or settings.redis_url:
+        lines.append(f"  workers  {settings.workers}{', sharing state through Redis' * bool(settings.redis_url)}")
     if (settings.max_streams or 0) > allowed:
         lines.append(f"  warning  the open-file limit (ulimit -n) allows only {allowed} of max_streams")
     jwt = settings.auth.jwt if settings.auth else None

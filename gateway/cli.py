@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 _ROUTE_FLAGS = ("anonymous", "dialect", "preserve_host", "stream_paths", "done")
-_TOP_FLAGS = ("listen", "admin_listen", "base_path")
+_TOP_FLAGS = ("listen", "admin_listen", "base_path", "workers")
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -74,6 +74,7 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("--heartbeat", metavar="SECONDS", help="the longest silence that a caller sees (15)")
     for command in (serve, check):
         command.add_argument("--base-path", metavar="PATH", help="the path that a front proxy serves it under")
+        command.add_argument("--workers", metavar="N", help="processes that share the port (1)")
         route = command.add_argument_group("with --to")
         route.add_argument("--api-key-env", metavar="NAME", help="hold the provider's key that this variable has")
         route.add_argument("--anonymous", action="store_const", const=True, help="ask callers for no credential")

@@ -42,19 +42,36 @@ class _Direct:
         await self._by_method[request.method](request, *(value.encode() for value in scope["path_params"].values()))
 
 
+class Admin:
+    """The app of the admin port. The public one has its checks too."""
+
+    def __init__(self, scrape: Callable[[], Awaitable[bytes]]) -> None:
+        self.is_ready = True
+        self._scrape = scrape
+        self.checks = [Route(f"{OWN_PREFIX}/health", self._health), Route(f"{OWN_PREFIX}/ready", self._ready)]
+        self.app = Starlette(routes=[Route("/metrics", self._metrics), *self.checks])
+
+    async def _health(self, request: WebRequest) -> Response:
+        return JSONResponse({"status": "ok"}, headers=_NO_STORE)
+
+    async def _ready(self, request: WebRequest) -> Response:
+        status, code = ("ready", 200) if self.is_ready else ("draining", 503)
+        return JSONResponse({"status": status}, code, headers=_NO_STORE)
+
+    async def _metrics(self, request: WebRequest) -> Response:
+        return Response(await self._scrape(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+
 class Endpoints:
     def __init__(self, gate: Gate, recorder: Recorder, resumption: Resumption, probes: Probes) -> None:
+        self.admin = Admin(recorder.scrape)
         self._probes = probes
         self._gate = gate
-        self._is_ready = True
-        self._recorder = recorder
         self._client = files("gateway").joinpath("web/client.js").read_bytes()
         self._client_tag = f'"{hashlib.sha256(self._client).hexdigest()[:16]}"'
-        checks = [Route(f"{OWN_PREFIX}/health", self._health), Route(f"{OWN_PREFIX}/ready", self._ready)]
-        self.admin = Starlette(routes=[Route("/metrics", self._metrics), *checks])
         self._public = Router(
             [
-                *checks,
+                *self.admin.checks,
                 Route(f"{OWN_PREFIX}/client.js", self._client_js),
                 Route(f"{OWN_PREFIX}/probe", _Direct(GET=self._probe, POST=self._probe)),
                 Route(f"{OWN_PREFIX}/tokens", self._tokens, methods=["POST"]),
@@ -65,7 +82,7 @@ class Endpoints:
         )
 
     def begin_draining(self) -> None:
-        self._is_ready = False
+        self.admin.is_ready = False
         self._probes.stop_all()
 
     async def serve(self, request: Request, scope: Scope, receive: Receive) -> None:
@@ -89,13 +106,6 @@ class Endpoints:
             code = error.detail.lower().replace(" ", "_")
             raise Refusal(error.status_code, code, f"{error.detail}: {OWN_PREFIX}/ is the gateway's own.") from None
 
-    async def _health(self, request: WebRequest) -> Response:
-        return JSONResponse({"status": "ok"}, headers=_NO_STORE)
-
-    async def _ready(self, request: WebRequest) -> Response:
-        status, code = ("ready", 200) if self._is_ready else ("draining", 503)
-        return JSONResponse({"status": status}, code, headers=_NO_STORE)
-
     async def _probe(self, request: Request) -> None:
         await self._gate.authenticate(request)
         await self._probes.serve(request)
@@ -113,6 +123,3 @@ class Endpoints:
         if self._client_tag in request.headers.get("if-none-match", ""):
             return Response(status_code=304, headers=headers)
         return Response(self._client, headers=headers, media_type="text/javascript")
-
-    async def _metrics(self, request: WebRequest) -> Response:
-        return Response(await self._recorder.scrape(), media_type=CONTENT_TYPE_PLAIN_0_0_4)

@@ -18,6 +18,7 @@ class Outcome(StrEnum):
     SHUTDOWN = "shutdown"
     CANCELLED = "cancelled"
     ABANDONED = "abandoned"
+    OWNER_LOST = "owner_lost"
 
 
 @dataclass(frozen=True, slots=True)

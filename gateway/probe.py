@@ -113,7 +113,7 @@ class _Probe:
 
 class Probes:
     def __init__(self, settings: StreamSettings) -> None:
-        self._settings = settings
+        self.settings = settings
         self._running: set[_Probe] = set()
         self._stopped = False
 
@@ -125,7 +125,7 @@ class Probes:
             raise Refusal(503, "overloaded", f"{MAX_PROBES} probes are running. Try again.", retry_after=5)
         if request.response.over.done():
             return
-        self._running.add(probe := _Probe(request, script, self._settings))
+        self._running.add(probe := _Probe(request, script, self.settings))
         try:
             await request.response.over
         finally:

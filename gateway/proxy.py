@@ -6,6 +6,7 @@ from functools import partial
 
 from starlette.types import Receive
 
+from gateway import patience
 from gateway.access import held_keys
 from gateway.access.gate import Gate, owner_of
 from gateway.dialects.generic import Generic
@@ -49,10 +50,10 @@ class Proxy:
     ) -> None:
         self.streams: dict[Stream, Callable[[Tally], None] | None] = {}
         """Each with what gives back its caller's slot."""
-        self._lists_open = 0
+        self._awaiting = 0  # Requests that count towards max_streams without being streams yet.
         self._gate = gate
         self._max_streams = max_streams
-        self._router = router
+        self.router = router
         self._recorder = recorder
         self._resumption = resumption
         self._budget = BodyBudget(settings.max_request_bytes, settings.max_buffered_bytes)
@@ -79,7 +80,7 @@ class Proxy:
 
     async def _route(self, request: Request, receive: Receive, body: Body, tally: Tally) -> tuple[Call, bytes]:
         """Also returns the decoded body."""
-        routes, rest = self._router.by_path(request.path)
+        routes, rest = self.router.by_path(request.path)
         tally.route = routes[0].name if len(routes) == 1 else ""
         _check_protocol(request)
         # As much as can be, before the body: a stranger or a full gateway must not fill memory.
@@ -111,14 +112,14 @@ class Proxy:
         return await self._resumption.serve_cursor(request)
 
     async def _serve_model_list(self, call: Call, tally: Tally) -> bool:
-        routes, _ = self._router.by_path(call.request.path)
+        routes, _ = self.router.by_path(call.request.path)
         if len(routes) == 1:
             return False
-        self._lists_open += 1
+        self._awaiting += 1
         try:
             served = await serve_union(call, routes, [route for route in routes if await self._is_open(route, call)])
         finally:
-            self._lists_open -= 1
+            self._awaiting -= 1
         if served:
             tally.status, tally.outcome, tally.caller = 200, Outcome.COMPLETED, call.request.caller
             self._recorder.closed(tally)
@@ -142,6 +143,7 @@ class Proxy:
     async def _admit(self, call: Call, plain_body: bytes, tally: Tally) -> bool:
         """Start a generation, unless this request has had one. Returns whether it did."""
         request, claim = call.request, None
+        patience.begin_admission()
         if wish := take_wish(call):
             call.resumable = True
             claim = claim_for(call, wish.key, owner_of(request)) if wish.key else None
@@ -152,18 +154,30 @@ class Proxy:
         self._check_room()
         if request.response.over.done():
             raise CallerLeft
-        release = self._gate.take_slot(call, plain_body)
         stream = Stream(call, tally, partial(feed, call, tally, self._recorder), self._on_end)
+        self._awaiting += 1
+        try:
+            release = await self._gate.take_slot(call, plain_body)
+            hub = await self._resumption.register(call, stream, claim) if wish else None
+        finally:
+            self._awaiting -= 1
+        if wish and claim and hub is None:
+            if release:
+                release(tally)
+            patience.begin_admission()
+            if await self._resumption.serve_repeat(request, wish, claim):
+                return False
+            raise Refusal(409, "idempotency_in_use", "Another request with this Idempotency-Key is under way.")
         self.streams[stream] = release
-        self._recorder.opened(tally)
-        if wish:
-            await self._resumption.begin(call, stream, wish, claim)
+        self._recorder.opened(request, tally)
+        if wish and hub:
+            await self._resumption.begin(call, stream, hub, wish)
         else:
             stream.open(Reader(request, stream, call.route.stream, tally, known_to_stream=call.known_to_stream))
         return True
 
     def _check_room(self) -> None:
-        if len(self.streams) + self._lists_open >= self._max_streams:
+        if len(self.streams) + self._awaiting >= self._max_streams:
             message = f"The gateway has {self._max_streams} streams open (max_streams). Try again."
             raise Refusal(503, "overloaded", message, retry_after=1)
 

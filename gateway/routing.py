@@ -18,6 +18,7 @@ def _any_of(globs: Iterable[str]) -> re.Pattern[str] | None:
 
 class Route:
     def __init__(self, settings: RouteSettings) -> None:
+        self.settings = settings
         self.name = settings.name
         self.prefix = settings.prefix.encode()
         self.stream = settings.stream
@@ -75,8 +76,12 @@ def below(prefix: bytes, path: bytes) -> bytes | None:
 
 
 class Router:
-    def __init__(self, settings: list[RouteSettings]) -> None:
-        self.routes = [Route(route) for route in settings]
+    def __init__(self, settings: list[RouteSettings], previous: "Router | None" = None) -> None:
+        """A route of the `previous` router that has not changed keeps its connections and its health."""
+        known = previous.routes if previous else []
+        self.routes: list[Route] = [
+            next((old for old in known if old.settings == new), None) or Route(new) for new in settings
+        ]
         self._by_prefix: dict[bytes, list[Route]] = {}
         for route in sorted(self.routes, key=lambda route: -len(route.prefix)):
             self._by_prefix.setdefault(route.prefix, []).append(route)

@@ -1,7 +1,8 @@
-"""The gateway's life: listen, serve, drain."""
+"""One process's life: listen, serve, reload, drain."""
 
 import asyncio
 import logging
+import socket
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
@@ -23,6 +24,11 @@ class Server:
     gateway: Gateway
     public: Listener
     admin: Listener
+    """For a worker, whose supervisor has the admin port, the public one again."""
+
+    def reload(self, settings: Settings, text: str | None = None) -> None:
+        self.gateway.configure(settings)
+        self.settings = settings
 
     async def drain(self) -> None:
         """Return once every answer has finished, or has been told that it cannot."""
@@ -42,6 +48,9 @@ class Server:
         proxy.stop_all()
         await _wait_while(lambda: self.public.busy, HANG_UP_SECONDS + 0.5)
 
+    def stop_now(self) -> None:
+        self.gateway.proxy.stop_all()
+
 
 async def _wait_while(condition: Callable[[], bool], seconds: float) -> None:
     with suppress(TimeoutError):
@@ -51,16 +60,18 @@ async def _wait_while(condition: Callable[[], bool], seconds: float) -> None:
 
 
 @asynccontextmanager
-async def running(settings: Settings, log: Log) -> AsyncIterator[Server]:
+async def running(settings: Settings, log: Log, inherited: socket.socket | None = None) -> AsyncIterator[Server]:
+    """`inherited` is the public port of a supervisor."""
     gateway = Gateway(settings, log)
     async with AsyncExitStack() as stack:
         stack.push_async_callback(gateway.close)
-        public = Listener(settings.listen, "listen")
+        public = admin = Listener(settings.listen, "listen", inherited)
         stack.push_async_callback(public.close)
-        admin = Listener(settings.admin_listen, "admin_listen")
-        stack.push_async_callback(admin.close)
+        if inherited is None:
+            admin = Listener(settings.admin_listen, "admin_listen")
+            stack.push_async_callback(admin.close)
+            await admin.start(gateway.endpoints.admin.app)
         stack.callback(gateway.proxy.stop_all)
         stack.callback(asyncio.create_task(gateway.recorder.watch_loop_lag()).cancel)
-        await admin.start(gateway.endpoints.admin)
         await public.start(gateway, on_refusal=gateway.recorder.count_refusal)
         yield Server(settings, gateway, public, admin)

@@ -17,6 +17,7 @@ from gateway.settings import load_settings
 from gateway.telemetry.log import Log
 from tests.harness.credentials import VARIABLES
 from tests.harness.gateway import Running, start_process
+from tests.harness.redis import RedisServer
 from tests.harness.wire import Upstream
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=300, database=None)
@@ -147,3 +148,10 @@ def launch(stack, tmp_path):
 def secrets(monkeypatch):
     for name, value in VARIABLES.items():
         monkeypatch.setenv(name, value)
+
+
+@pytest.fixture
+async def redis(stack):
+    server = await RedisServer().start()
+    stack.push_async_callback(server.kill)
+    return server

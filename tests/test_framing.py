@@ -48,6 +48,7 @@ def test_lines_released_early_are_whole_and_lose_nothing(stream, places, any_lin
         out += framer.feed(read)[0]
         block, _ = framer.release_lines(None if any_line else bool)
         assert not block or (block[-1:] in b"\r\n" and not closes_event(block[-3:]))
+        assert framer.count(block) == bool(read_event(block)[1])
         out += block
     assert out + framer.held == stream
 

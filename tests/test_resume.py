@@ -1,35 +1,35 @@
-"""A resumable stream is delivered exactly once, in order."""
+"""A resumable stream is delivered exactly once, in order. The one contract of both stores."""
 
 import asyncio
 import random
 import re
+from functools import partial
 
 import pytest
 
 from tests.harness import until
-from tests.harness.events import CHAT_PATH, DONE, HELLO, STOP, chunk, data, events_in, last_error
+from tests.harness.events import CHAT_PATH, DONE, HELLO, chunk, data, events_in, last_error
+from tests.harness.redis import Pair, RedisServer
+from tests.harness.resuming import BIG, KEY, ON, begin, stamped, status
 
-ON = {"gateway-resume": "on"}
-KEY = {"idempotency-key": "0123456789abcdef"}
 GEMINI = "/v1beta/models/m:streamGenerateContent?alt=sse"
 
 pytestmark = pytest.mark.usefixtures("quick_cut")
 
 
-def stamped(caller, number, event):
-    return b"%bid: %b.%d\n\n" % (event[:-1], caller.header("gateway-stream-id").encode(), number)
+@pytest.fixture(params=["memory", "redis", "redis, on another process"])
+async def serve(request, serve, stack, monkeypatch):
+    if request.param == "memory":
+        return serve
+    monkeypatch.setattr("gateway.patience.ADMISSION_SECONDS", 10)  # A busy test machine is no outage.
+    redis = await RedisServer().start()
+    stack.push_async_callback(redis.kill)
+    start = partial(serve, redis_url=redis.url)
 
+    async def start_two(**settings):
+        return Pair(await start(**settings), await start(**settings))
 
-async def begin(gateway, upstream, headers=ON, path=CHAT_PATH, first=HELLO):
-    caller = await gateway.call(path, headers=headers)
-    exchange = (await upstream.next()).start().send(first)
-    await caller.read()
-    caller.url, caller.id = caller.header("gateway-stream-url"), caller.header("gateway-stream-id")
-    return caller, exchange
-
-
-async def status(request):
-    return (await (await request).head()).status
+    return start if request.param == "redis" else start_two
 
 
 async def test_every_way_back_gives_the_rest_and_then_the_live_stream(serve, upstream):
@@ -101,15 +101,6 @@ async def test_from_an_upstream_without_blank_lines_each_value_is_an_event(gatew
     assert await caller.read_until(b"DONE") == b"".join(
         stamped(caller, *each) for each in enumerate([HELLO, HELLO, DONE], 1)
     )
-
-
-async def test_the_key_of_an_evicted_stream_starts_no_second_generation(serve, upstream):
-    gateway = await serve(resume={"max_total_bytes": 20_000})
-    first, exchange = await begin(gateway, upstream, KEY)
-    exchange.send(DONE).end()
-    await first.read_all()
-    await begin(gateway, upstream, first=chunk("x" * 30_000))
-    assert await status(gateway.call(headers=KEY)) == 410
 
 
 @pytest.mark.parametrize(
@@ -223,7 +214,7 @@ async def test_cancel_stops_the_generation_and_erase_forgets_it(gateway, upstrea
         assert await status(gateway.get(caller.url)) == 404
     await exchange.closed.wait()
     assert await gateway.metric("gateway_streams_total", outcome="cancelled") == 2
-    assert await gateway.metric("gateway_replay_bytes") == 0
+    await until(lambda: gateway.server.gateway._store.budget.used == 0)
 
 
 async def test_grace_ends_a_stream_that_nobody_reads_and_keep_its_replay(serve, upstream):
@@ -237,6 +228,7 @@ async def test_grace_ends_a_stream_that_nobody_reads_and_keep_its_replay(serve, 
     await exchange.closed.wait()
     assert last_error(await (await gateway.get(first.url)).read_all())["code"] == "abandoned"
     await until(lambda: gateway.server.gateway._store.budget.used == 0)
+    await asyncio.sleep(0.3)
     assert await status(gateway.get(first.url)) == 404
 
 
@@ -248,7 +240,7 @@ async def test_with_nothing_to_come_back_by_leaving_stops_the_bill_at_once(gatew
         assert (await caller.read(), caller.header("gateway-stream-id")) == (b"{", None)
     caller.close()
     await asyncio.wait_for(exchange.closed.wait(), 20)
-    assert await gateway.metric("gateway_replay_bytes") == 0
+    await until(lambda: gateway.server.gateway._store.budget.used == 0)
 
 
 async def test_respond_async_gives_a_location_and_a_cookie_for_that_stream_alone(serve, upstream):
@@ -268,17 +260,6 @@ async def test_respond_async_gives_a_location_and_a_cookie_for_that_stream_alone
     assert await status(gateway.get(two.header("location"), {"cookie": cookie})) == 404
 
 
-async def test_a_full_gateway_still_resumes_and_readers_have_a_limit_too(serve, upstream):
-    gateway = await serve(max_streams=1)
-    first, _ = await begin(gateway, upstream)
-    assert await status(gateway.call(headers={"last-event-id": f"{first.id}.1"})) == 200
-    refused = await (await gateway.get(first.url)).head()
-    assert (refused.status, refused.header("retry-after")) == (503, "1")
-
-
-BIG = chunk("x" * 1000)
-
-
 async def test_a_dead_connection_cannot_stall_its_successor(gateway, upstream):
     dead, exchange = await begin(gateway, upstream)
     sent = await exchange.flood(BIG)
@@ -288,40 +269,6 @@ async def test_a_dead_connection_cannot_stall_its_successor(gateway, upstream):
     rest = await successor.read_all()
     assert len(events_in(rest)) == sent + 3001
     assert await dead.read_all() == stamped(dead, 1, HELLO) + rest
-
-
-async def test_a_full_budget_evicts_ended_streams_oldest_first_then_trims_the_largest(serve, upstream):
-    gateway, noise = await serve(resume={"max_total_bytes": 300_000}), random.Random(1)
-    ended = []
-    for _ in range(2):
-        caller, exchange = await begin(gateway, upstream, first=chunk(noise.randbytes(50_000).hex()))
-        exchange.send(DONE).end()
-        await caller.read_all()
-        ended.append(caller)
-    small, _ = await begin(gateway, upstream)
-    large, exchange = await begin(gateway, upstream)
-
-    async def grow(events):
-        exchange.send(BIG * events, chunk(mark := noise.randbytes(8).hex()))
-        await large.read_until(mark.encode())
-        assert await gateway.metric("gateway_replay_bytes") <= 300_000
-        return [await status(gateway.get(f"{caller.url}?after=0")) for caller in (*ended, small, large)]
-
-    assert await grow(180) == [404, 200, 200, 200]
-    assert await grow(50) == [404, 404, 200, 200]
-    assert await grow(500) == [404, 404, 200, 410]
-    assert [event[2] for event in events_in(large.body)] == [f"{large.id}.{n}".encode() for n in range(1, 735)]
-
-
-async def test_a_reader_left_behind_gets_an_error_and_never_a_gap(serve, upstream):
-    gateway = await serve(resume={"max_total_bytes": 100_000})
-    behind, exchange = await begin(gateway, upstream)
-    leader = await (await gateway.get(behind.url)).head()
-    exchange.send(BIG * 5000, STOP).end()
-    assert len(events_in(await leader.read_all())) == 5002
-    *events, _ = events_in(await behind.read_all())
-    assert [event[2] for event in events] == [f"{behind.id}.{n + 1}".encode() for n in range(len(events))]
-    assert (last_error(behind.body)["code"], behind.ending) == ("replay_trimmed", "cut")
 
 
 async def test_a_thousand_streams_cut_at_random_bytes_lose_and_repeat_nothing(gateway, upstream):

@@ -11,7 +11,6 @@ from gateway.access.tokens import MAX_SUBJECT_LENGTH, Tokens
 from gateway.downstream.request import Request
 from gateway.failures import Refusal
 from gateway.jsontext import as_object, as_text, loads
-from gateway.settings import secrets
 from gateway.settings.access import AuthSettings, LimitSettings
 
 # Ours first, for a caller whose SDK fills the others with a provider's key.
@@ -32,7 +31,7 @@ class Authenticator:
         self._cookie = settings.jwt.cookie if settings.jwt else None
         # By digest, so that the time of a look-up tells nothing about a key.
         self._keys = {
-            _digest(secrets.key_from_variable(key.key_env)): Caller(
+            _digest(key.read()): Caller(
                 "key", key.name, limits.model_copy(update=key.limits.model_dump(exclude_unset=True))
             )
             for key in settings.keys

@@ -18,14 +18,15 @@ from gateway.telemetry.tally import Tally
 
 
 class Gate:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, limiter: Limiter) -> None:
+        self.limiter = limiter
+
+    def configure(self, settings: Settings) -> None:
         self.cors = Cors(settings.cors.origins)
-        self.limiter = Limiter()
         self._limits = settings.limits
         self._auth = Authenticator(settings.auth, settings.limits, self.cors) if settings.auth else None
         self._has_anonymous_route = any(route.anonymous for route in settings.routes)
-        keys = settings.auth.keys if settings.auth else []
-        self._has_limits = any(limits.model_fields_set for limits in (settings.limits, *(k.limits for k in keys)))
+        self._has_limits = settings.has_limits
 
     async def authenticate(self, request: Request) -> None:
         """Where there is an [auth], set the request's caller or raise a Refusal."""
@@ -48,19 +49,20 @@ class Gate:
             raise Refusal(400, "minting_not_configured", "Minting tokens needs keys and jwt.secret_env under [auth].")
         return self._auth.mint(request.caller, body)
 
-    def take_slot(self, call: Call, body: bytes) -> Callable[[Tally], None] | None:
+    async def take_slot(self, call: Call, body: bytes) -> Callable[[Tally], None] | None:
         """Count a generation against its caller's limits. Returns what to call when it has ended."""
         if not (self._has_limits and _is_generation(call)):
             return None
         request = call.request
         who: Caller = request.caller or caller.anonymous(request.address, self._limits)
-        self.limiter.admit(who)
+        await self.limiter.admit(who)
         if not who.limits.tokens_per_day:
             return lambda tally: self.limiter.release(who, 0)
         prompt = estimate_prompt(body, is_upload=is_form(request.header(b"content-type")))
         return lambda tally: self.limiter.release(who, tokens_to_charge(tally, prompt))
 
     async def close(self) -> None:
+        await self.limiter.close()
         if self._auth:
             await self._auth.close()
 

@@ -27,18 +27,17 @@ class Limiter:
         self.open: Counter[bytes] = Counter()
         self._recent: OrderedDict[bytes, deque[float]] = OrderedDict()  # Least recently admitted first.
         self._spent: dict[bytes, int] = {}
-        self._day = 0
+        self.day = 0
 
-    def admit(self, caller: Caller) -> None:
+    async def admit(self, caller: Caller) -> None:
         """Take a slot, or raise a Refusal. A refused request counts for nothing."""
         limits, caller_id = caller.limits, caller.id
         if limits.tokens_per_day:
-            self._check_tokens(caller_id, limits.tokens_per_day)
+            self._check_tokens(caller, limits.tokens_per_day)
         if limits.streams and self.open[caller_id] >= limits.streams:
-            message = f"You already have {limits.streams} streams open (limits.streams)."
-            raise Refusal(429, "too_many_streams", message, retry_after=1)
+            raise too_many_streams(caller)
         if limits.requests_per_minute:
-            self._count_request(caller_id, limits.requests_per_minute)
+            self._count_request(caller, limits.requests_per_minute)
         self.open[caller_id] += 1
 
     def release(self, caller: Caller, tokens: int) -> None:
@@ -47,35 +46,64 @@ class Limiter:
         if not self.open[caller_id]:
             del self.open[caller_id]
         if caller.limits.tokens_per_day and tokens:
-            spent = self._spent_today()
+            spent = self.spent_today()
             spent[caller_id] = spent.get(caller_id, 0) + tokens
 
-    def _spent_today(self) -> dict[bytes, int]:
-        if (today := int(time.time() // _DAY)) != self._day:
-            self._day, self._spent = today, {}
+    def take_back(self, caller: Caller) -> None:
+        """Undo an admission that led to no generation."""
+        self.release(caller, 0)
+        if (times := self._recent.get(caller.id)) is not None:
+            times.pop()
+            if not times:
+                del self._recent[caller.id]
+
+    async def close(self) -> None:
+        pass
+
+    def spent_today(self) -> dict[bytes, int]:
+        if (today := int(time.time() // _DAY)) != self.day:
+            self.day, self._spent = today, {}
         return self._spent
 
-    def _check_tokens(self, caller_id: bytes, limit: int) -> None:
-        spent = self._spent_today()
-        until_tomorrow = math.ceil(_DAY - time.time() % _DAY)
+    def _check_tokens(self, caller: Caller, limit: int) -> None:
+        spent, caller_id = self.spent_today(), caller.id
         if spent.get(caller_id, 0) >= limit:
-            message = f"You have used today's {limit} tokens (limits.tokens_per_day). The day ends at 00:00 UTC."
-            raise Refusal(429, "token_limit", message, retry_after=until_tomorrow)
+            raise too_many_tokens(caller)
         if len(spent) >= _MAX_CALLERS_A_DAY and caller_id not in spent:
-            raise Refusal(503, "overloaded", "The gateway can count no more callers today.", retry_after=until_tomorrow)
+            raise Refusal(
+                503, "overloaded", "The gateway can count no more callers today.", retry_after=_until_tomorrow()
+            )
 
-    def _count_request(self, caller_id: bytes, limit: int) -> None:
-        now = time.monotonic()
+    def _count_request(self, caller: Caller, limit: int) -> None:
+        now, caller_id = time.monotonic(), caller.id
         while self._recent and next(iter(self._recent.values()))[-1] <= now - _MINUTE:
             self._recent.popitem(last=False)
         times = self._recent.setdefault(caller_id, deque())
         while times and times[0] <= now - _MINUTE:
             times.popleft()
         if len(times) >= limit:
-            message = f"You have made {limit} requests in a minute (limits.requests_per_minute)."
-            raise Refusal(429, "too_many_requests", message, retry_after=math.ceil(times[0] + _MINUTE - now))
+            raise too_many_requests(caller, times[0] + _MINUTE - now)
         times.append(now)
         self._recent.move_to_end(caller_id)
+
+
+def too_many_streams(caller: Caller) -> Refusal:
+    message = f"You already have {caller.limits.streams} streams open (limits.streams)."
+    return Refusal(429, "too_many_streams", message, retry_after=1)
+
+
+def too_many_requests(caller: Caller, wait: float) -> Refusal:
+    message = f"You have made {caller.limits.requests_per_minute} requests in a minute (limits.requests_per_minute)."
+    return Refusal(429, "too_many_requests", message, retry_after=math.ceil(wait))
+
+
+def too_many_tokens(caller: Caller) -> Refusal:
+    message = f"You have used today's {caller.limits.tokens_per_day} tokens (limits.tokens_per_day)."
+    return Refusal(429, "token_limit", f"{message} The day ends at 00:00 UTC.", retry_after=_until_tomorrow())
+
+
+def _until_tomorrow() -> int:
+    return math.ceil(_DAY - time.time() % _DAY)
 
 
 def estimate_prompt(body: bytes, *, is_upload: bool) -> int:
@@ -95,7 +123,7 @@ def estimate_prompt(body: bytes, *, is_upload: bool) -> int:
 def tokens_to_charge(tally: Tally, prompt_estimate: int) -> int:
     """What the upstream reported, and an estimate for what it did not."""
     was_refused = tally.outcome in (Outcome.UPSTREAM_ERROR, Outcome.UPSTREAM_UNREACHABLE) and not tally.accepted
-    if was_refused:
+    if was_refused or tally.outcome is None:
         return 0
     output = tally.output_tokens
     if output is None or tally.outcome is not Outcome.COMPLETED:

@@ -34,9 +34,9 @@ class CannotListen(Exception):
 class Listener:
     """Binds at once, so that `address` has the real port, and serves from `start`."""
 
-    def __init__(self, address: Address, setting: str) -> None:
+    def __init__(self, address: Address, setting: str, inherited: socket.socket | None = None) -> None:
         try:
-            self._socket = _bind(address)
+            self._socket = inherited or _bind(address)
         except OSError as error:
             reason = _REASONS.get(error.errno or 0, error.strerror)
             flag = f"--{setting.replace('_', '-')}"
@@ -52,6 +52,9 @@ class Listener:
         """Where a client on this machine finds it."""
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.address.host, self.address.host)
         return f"http://{Address(host, self.address.port)}"
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
 
     @property
     def busy(self) -> bool:

@@ -91,6 +91,8 @@ class Response:
 
     def watch(self, watcher: Watcher) -> None:
         self._watcher = watcher
+        if self._over.done():  # The caller left while its request was being admitted.
+            self._protocol.loop.call_soon(watcher.on_closed)
         self._protocol.notice_hang_up()
 
     def start(self, status: int, headers: Headers) -> None:

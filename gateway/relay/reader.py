@@ -137,6 +137,10 @@ class Reader:
         self._afterword = ending.afterword
         self._alarm.ring_by(now + AFTERWORD_SECONDS if ending.afterword else self._cut_at)
 
+    def cut(self) -> None:
+        """With no frame, so that a caller that can resume does."""
+        self._response.cut()
+
     # From the Response
 
     def on_blocked(self) -> None:

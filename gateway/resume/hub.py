@@ -2,16 +2,16 @@
 
 import asyncio
 import secrets
-from collections.abc import Callable
-from dataclasses import dataclass
 from time import monotonic
 from typing import Protocol
 
 from gateway.alarm import Alarm
 from gateway.dialects.base import HeartbeatStyle
-from gateway.failures import Error, Failure, Outcome
-from gateway.relay.seam import Ending, Head, Sink
+from gateway.failures import Failure, Outcome
+from gateway.relay.attempt import stream_headers
+from gateway.relay.seam import Ending, Head
 from gateway.relay.stream import Stream
+from gateway.resume.kept import LEFT_BEHIND, Claim, Follower
 from gateway.resume.log import Budget, EventLog
 from gateway.resume.stamping import numbered, stamp_plain
 from gateway.routing import Route
@@ -19,17 +19,8 @@ from gateway.sse.events import CR, is_plain_event
 
 _ABANDONED = Failure(Outcome.ABANDONED, "Nobody was reading, so the generation was stopped (grace).")
 _CANCELLED = Failure(Outcome.CANCELLED, "The generation was cancelled.")
-_LEFT_BEHIND = Error(410, "replay_trimmed", "This reader fell behind, and the events that it lacks are gone.")
 # What a later reader needs of the upstream's headers. Its cookies were for the first alone.
 _REPLAYED_HEADERS = (b"content-type", b"cache-control", b"x-accel-", b"x-vercel-ai-", b"access-control-", b"gateway-")
-
-
-@dataclass(frozen=True, slots=True)
-class Claim:
-    """An idempotency key, and the request that used it. Both are digests."""
-
-    key: bytes
-    request: bytes
 
 
 class Keeper(Protocol):
@@ -43,46 +34,6 @@ class Keeper(Protocol):
         """The last reader of an ended stream has gone."""
 
 
-class Follower:
-    """One reader's place in the stream."""
-
-    __slots__ = ("_hub", "blocked", "cursor", "on_gone", "on_replay", "reader")
-
-    reader: Sink
-
-    def __init__(
-        self, hub: "Hub", cursor: int, on_replay: Callable[[int], None], on_gone: Callable[[], None] | None = None
-    ) -> None:
-        self._hub = hub
-        self.cursor = cursor
-        """Not kept up while the reader is level with the upstream."""
-        self.blocked = False
-        self.on_replay = on_replay
-        self.on_gone = on_gone
-
-    def pause(self) -> None:
-        self.blocked = True
-        self._hub.fall_behind(self)
-
-    def resume(self) -> None:
-        if self.blocked:
-            self.blocked = False
-            self._hub.catch_up(self)
-
-    def leave(self, outcome: Outcome) -> None:
-        self._hub.detach(self, outcome)
-
-    def commit(self) -> None:
-        if self._hub.stream:
-            self._hub.stream.commit()
-
-    def heartbeat(self, style: HeartbeatStyle, ending: bytes) -> bytes:
-        return self._hub.stream.heartbeat(style, ending) if self._hub.stream else b""
-
-    def idle_event(self) -> bytes | None:
-        return self._hub.stream.idle_event() if self._hub.stream else None
-
-
 class Hub:
     __slots__ = (
         "_alarm",
@@ -94,12 +45,15 @@ class Hub:
         "_grace",
         "_keeper",
         "_level",
+        "_remote_cursor",
+        "_remote_wants_more",
         "_stamps",
         "claim",
         "cookie",
         "ending",
         "head",
         "id",
+        "is_of_known_caller",
         "log",
         "owner",
         "route",
@@ -117,6 +71,7 @@ class Hub:
         self.tally = stream.tally
         self.route = route
         self.owner = owner
+        self.is_of_known_caller = stream.tally.caller is not None
         self.claim = claim
         self.cookie = b""
         self.log = EventLog(keeper.budget)
@@ -130,12 +85,12 @@ class Hub:
         self._deserted_at: float | None = None
         self._followers: set[Follower] = set()
         self._level: set[Follower] = set()  # Those that get each event as it comes.
-        self._stamps = False
+        self._remote_cursor: int | None = None  # Of the leading reader on another process.
+        self._stamps = self._remote_wants_more = False
         self._events_before_failure: int | None = None
 
     @property
     def is_replayable(self) -> bool:
-        """False once the answer has turned out to be no stream."""
         return self.head is None or self.head.dialect is not None
 
     @property
@@ -149,13 +104,34 @@ class Hub:
     @property
     def leading_cursor(self) -> int:
         """Trimming up to here does the leading reader no harm."""
-        if self._level or not self._followers:
-            return self.log.count
-        return max(follower.cursor for follower in self._followers)
+        cursors = [follower.cursor for follower in self._followers]
+        if self._remote_cursor is not None:
+            cursors.append(self._remote_cursor)
+        return self.log.count if self._level or not cursors else min(max(cursors), self.log.count)
 
-    def run_unattended(self) -> None:
+    @property
+    def count(self) -> int:
+        return self.log.count
+
+    @property
+    def trimmed(self) -> int:
+        return self.log.trimmed
+
+    async def may_reach(self, cursor: int) -> bool:
+        return cursor <= self.log.count
+
+    def head_to_expect(self) -> Head:
+        dialect = type(self._dialect)
+        return self._as_resumable(Head(200, stream_headers(dialect.stream_headers()), dialect))
+
+    def note_remote_readers(self, leading_cursor: int | None, *, wants_more: bool) -> None:
+        self._remote_cursor, self._remote_wants_more = leading_cursor, wants_more
+        if self.stream:
+            self._set_pace()
+
+    def run_unattended(self, cookie: bytes) -> None:
         """For `respond-async`: there is no status to pass on, and `keep` stands for `grace`."""
-        self.cookie = self.cookie or secrets.token_urlsafe(16).encode()
+        self.cookie = cookie
         self._grace = self.route.resume.keep
         if self.stream:
             self.stream.commit()
@@ -169,14 +145,8 @@ class Hub:
 
     def start(self, head: Head) -> None:
         if head.dialect:
-            ours = [
-                (b"gateway-stream-id", self.id),
-                (b"gateway-stream-url", self.url),
-                (b"gateway-heartbeat", b"%g" % self.route.stream.heartbeat),
-            ]
-            theirs = [header for header in head.headers if not header[0].startswith(b"gateway-")]
             self._stamps = head.dialect.takes_ids
-            head = head._replace(headers=theirs + ours, resumable=True)
+            head = self._as_resumable(head)
         self.head = head._replace(headers=[h for h in head.headers if h[0].startswith(_REPLAYED_HEADERS)])
         for follower in list(self._followers):
             follower.reader.start(head)
@@ -212,6 +182,15 @@ class Hub:
         for follower in list(self._level if self.is_replayable else self._followers):
             self._finish(follower, ending)
         self._keeper.on_ended(self)
+
+    def _as_resumable(self, head: Head) -> Head:
+        ours = [
+            (b"gateway-stream-id", self.id),
+            (b"gateway-stream-url", self.url),
+            (b"gateway-heartbeat", b"%g" % self.route.stream.heartbeat),
+        ]
+        theirs = [header for header in head.headers if not header[0].startswith(b"gateway-")]
+        return head._replace(headers=theirs + ours, resumable=True)
 
     def _log_all(self, block: bytes) -> bytes:
         pieces = []
@@ -250,14 +229,14 @@ class Hub:
             return
         log = self.log
         if follower.cursor < log.trimmed:
-            follower.reader.write(self._dialect.error_frame(_LEFT_BEHIND, follower.cursor), 1)
+            follower.reader.write(self._dialect.error_frame(LEFT_BEHIND, follower.cursor), 1)
             self._finish(follower, Ending(Outcome.CLIENT_STALLED, whole=False))
             return
         if follower.cursor < log.count:
-            data, events = log.read(follower.cursor)
-            follower.cursor += events
-            follower.on_replay(events)
-            follower.reader.write(data, events)
+            events = log.read(follower.cursor)
+            follower.cursor += len(events)
+            follower.on_replay(len(events))
+            follower.reader.write(b"".join(events), len(events))
         if follower.cursor < log.count:
             asyncio.get_running_loop().call_soon(self.catch_up, follower)
         elif self.ending:
@@ -265,6 +244,16 @@ class Hub:
         elif not follower.blocked:
             self._level.add(follower)
         self._set_pace()
+
+    def commit(self) -> None:
+        if self.stream:
+            self.stream.commit()
+
+    def heartbeat(self, style: HeartbeatStyle, ending: bytes) -> bytes:
+        return self.stream.heartbeat(style, ending) if self.stream else b""
+
+    def idle_event(self) -> bytes | None:
+        return self.stream.idle_event() if self.stream else None
 
     def _finish(self, follower: Follower, ending: Ending) -> None:
         follower.reader.end(ending)
@@ -276,11 +265,12 @@ class Hub:
         if stream is None:
             if not self._followers:
                 self._keeper.on_deserted(self)
-        elif self._followers:
-            self._deserted_at = None
+        elif self._followers and not self.is_replayable:
             # A body that is no stream has no log to catch up from, so there the slowest sets it.
-            is_wanted = len(self._level) >= (1 if self.is_replayable else len(self._followers))
-            (stream.resume if is_wanted else stream.pause)()
+            (stream.resume if len(self._level) == len(self._followers) else stream.pause)()
+        elif self._followers or (self._remote_cursor is not None and self.is_replayable):
+            self._deserted_at = None
+            (stream.resume if self._level or self._remote_wants_more else stream.pause)()
         elif not self.is_replayable or not (self.head or self.claim):
             stream.leave(why_deserted)  # Nobody has anything to come back by.
         elif self._deserted_at is None:

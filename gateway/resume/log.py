@@ -1,10 +1,11 @@
 """One stream's events in memory: as they are while it runs, and compressed after."""
 
 import asyncio
-from array import array
 from bisect import bisect_right
 from collections.abc import Callable
 from typing import NamedTuple
+
+import msgspec
 
 from gateway.compression import zstd
 
@@ -13,6 +14,8 @@ BATCH_BYTES = 128 * 1024
 # What CPython spends on a bytes object and its place in a list.
 _EVENT_OVERHEAD = 48
 _SEGMENT_OVERHEAD = 160
+
+_decode = msgspec.msgpack.Decoder(list[bytes]).decode
 
 
 class Budget:
@@ -30,7 +33,6 @@ class _Segment(NamedTuple):
     after: int
     last: int
     packed: bytes
-    """The events' lengths, then the events."""
 
 
 class EventLog:
@@ -58,17 +60,13 @@ class EventLog:
         self.size += size
         self._budget.used += size
 
-    def read(self, cursor: int) -> tuple[bytes, int]:
-        """A batch of the events after `cursor`, and how many it holds."""
+    def read(self, cursor: int) -> list[bytes]:
+        """A batch of the events after `cursor`."""
         start = cursor - (self.count - len(self._events))
         if start >= 0:
-            batch = self._batch(start)
-            return b"".join(batch), len(batch)
+            return self._batch(start)
         segment = self._segments[bisect_right(self._segments, cursor, key=lambda segment: segment.last)]
-        unpacked, lengths = zstd.decompress(segment.packed), array("Q")
-        start = (segment.last - segment.after) * lengths.itemsize
-        lengths.frombytes(unpacked[:start])
-        return unpacked[start + sum(lengths[: cursor - segment.after]) :], segment.last - cursor
+        return _decode(zstd.decompress(segment.packed))[cursor - segment.after :]
 
     def trim(self, wanted: float, up_to: int) -> int:
         """Free `wanted` bytes of the oldest events, but none after the cursor `up_to`. Returns the bytes freed."""
@@ -91,7 +89,7 @@ class EventLog:
         """For a log that has ended. Readers and trimming may go on meanwhile."""
         while batch := self._batch(0):
             waiting = len(self._events)
-            unpacked = b"".join([array("Q", map(len, batch)).tobytes(), *batch])
+            unpacked = msgspec.msgpack.encode(batch)
             if len(unpacked) > 4 * BATCH_BYTES:  # One huge event.
                 packed = await asyncio.to_thread(zstd.compress, unpacked)
             else:
@@ -105,6 +103,8 @@ class EventLog:
 
     def _batch(self, start: int) -> list[bytes]:
         events, end, size = self._events, start, 0
+        if len(events) - start <= 64 and sum(map(len, rest := events[start:])) <= BATCH_BYTES:
+            return rest
         while end < len(events) and size < BATCH_BYTES:
             size += len(events[end])
             end += 1

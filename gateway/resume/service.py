@@ -1,6 +1,8 @@
 """Starting resumable streams, and answering those who come back for one."""
 
+import hashlib
 import hmac
+import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -12,7 +14,8 @@ from gateway.jsontext import dumps
 from gateway.relay.call import Call
 from gateway.relay.reader import Reader
 from gateway.relay.stream import Stream
-from gateway.resume.hub import Claim, Follower, Hub
+from gateway.resume.hub import Hub
+from gateway.resume.kept import Claim, Follower, Kept, Order
 from gateway.resume.store import Store
 from gateway.resume.wishes import Wish, is_number, key_digest, read_cursor, split_event_id
 from gateway.telemetry.recorder import Recorder
@@ -47,15 +50,15 @@ class Resumption:
     async def serve_repeat(self, request: Request, wish: Wish, claim: Claim) -> bool:
         """Answer a request whose Idempotency-Key is in use. False if it is not."""
         with self._counting_refusals():
-            if (hub := await self._store.find_by_key(claim.key)) is None:
+            if (kept := await self._store.find_by_key(claim.key)) is None:
                 return False
-            if hub.claim != claim:
+            if kept.claim != claim:
                 raise _key_conflict()
             if wish.respond_async:
-                self._accept(request, hub)
-                self._recorder.resumed(request, hub.tally, "resumed", 202)
+                await self._accept(request, kept, wish)
+                self._recorder.resumed(request, kept.tally, "resumed", 202)
             else:
-                self._rejoin(request, hub, 0)
+                await self._rejoin(request, kept, 0)
         return True
 
     async def check_key_is_free(self, request: Request, key: bytes) -> None:
@@ -64,13 +67,16 @@ class Resumption:
             if await self._store.find_by_key(key_digest(key, owner_of(request))):
                 raise _key_conflict()
 
-    async def begin(self, call: Call, stream: Stream, wish: Wish, claim: Claim | None) -> None:
+    async def register(self, call: Call, stream: Stream, claim: Claim | None) -> Hub | None:
+        """None if another request with the same key has just come first."""
+        hub = Hub(stream, call.route, self._store, self._url_prefix, owner_of(call.request), claim)
+        return hub if await self._store.add(hub) else None
+
+    async def begin(self, call: Call, stream: Stream, hub: Hub, wish: Wish) -> None:
         request = call.request
-        hub = Hub(stream, call.route, self._store, self._url_prefix, owner_of(request), claim)
-        await self._store.add(hub)
         stream.open(hub)
         if wish.respond_async:
-            self._accept(request, hub)
+            await self._accept(request, hub, wish)
             stream.tally.status = 202
             return
         follower = Follower(hub, 0, self._recorder.replayed)
@@ -85,39 +91,39 @@ class Resumption:
 
     async def serve_stream(self, request: Request, stream_id: bytes) -> None:
         with self._counting_refusals():
-            hub = await self._find(request, stream_id)
-            self._rejoin(request, hub, read_cursor(request, stream_id))
+            kept = await self._find(request, stream_id)
+            await self._rejoin(request, kept, read_cursor(request, stream_id))
 
     async def cancel(self, request: Request, stream_id: bytes) -> None:
-        (await self._find(request, stream_id)).cancel()
+        await self._store.order(await self._find(request, stream_id), Order.CANCEL)
         request.response.send_whole(204, [], b"")
 
     async def erase(self, request: Request, stream_id: bytes) -> None:
-        await self._store.erase(await self._find(request, stream_id))
+        await self._store.order(await self._find(request, stream_id), Order.ERASE)
         request.response.send_whole(204, [], b"")
 
-    async def _find(self, request: Request, stream_id: bytes) -> Hub:
-        hub = await self._store.find(stream_id)
-        if hub and hub.cookie and hmac.compare_digest(hub.cookie, request.cookie(_COOKIE)):
-            return hub
-        await self._gate.authenticate_for_stream(request, of_known_caller=bool(hub.tally.caller) if hub else None)
-        if hub is None or (hub.owner and not hmac.compare_digest(hub.owner, owner_of(request))):
+    async def _find(self, request: Request, stream_id: bytes) -> Kept:
+        kept = await self._store.find(stream_id)
+        if kept and kept.cookie and hmac.compare_digest(kept.cookie, hashlib.sha256(request.cookie(_COOKIE)).digest()):
+            return kept
+        await self._gate.authenticate_for_stream(request, of_known_caller=kept.is_of_known_caller if kept else None)
+        if kept is None or (kept.owner and not hmac.compare_digest(kept.owner, owner_of(request))):
             # One answer for all three, so that it tells a stranger nothing.
             raise Refusal(404, "stream_not_found", "This stream is unknown, has expired, or is another caller's.")
-        return hub
+        return kept
 
-    def _rejoin(self, request: Request, hub: Hub, cursor: int) -> None:
-        if cursor > hub.log.count:
-            raise Refusal(400, "invalid_cursor", f"The stream has only {hub.log.count} events.")
-        if cursor < hub.log.trimmed:
+    async def _rejoin(self, request: Request, kept: Kept, cursor: int) -> None:
+        if not await kept.may_reach(cursor):
+            raise Refusal(400, "invalid_cursor", "The cursor is past the stream's last event.")
+        if cursor < kept.trimmed:
             raise Refusal(410, "replay_trimmed", "The events after this cursor are no longer kept. Start again.")
-        if hub.ending and hub.head and cursor == hub.log.count:
+        if kept.ending and kept.head and cursor == kept.count:
             # Only a 204 stops EventSource, and only an empty stream stops fetch-event-source.
-            status, headers = (204, [_NO_STORE]) if request.method == "GET" else (200, hub.head.headers)
+            status, headers = (204, [_NO_STORE]) if request.method == "GET" else (200, kept.head.headers)
             request.response.send_whole(
-                status, [*headers, (b"gateway-stream-outcome", hub.ending.outcome.encode())], b""
+                status, [*headers, (b"gateway-stream-outcome", kept.ending.outcome.encode())], b""
             )
-            self._recorder.resumed(request, hub.tally, "ended", status)
+            self._recorder.resumed(request, kept.tally, "ended", status)
             return
         if self._readers >= self._max_readers:
             message = f"The gateway has {self._max_readers} resumed readers (max_streams). Try again."
@@ -125,32 +131,34 @@ class Resumption:
         if request.response.over.done():
             return
         self._readers += 1
-        follower = Follower(hub, cursor, self._recorder.replayed, self._on_reader_gone)
+        follower = Follower(kept, cursor, self._recorder.replayed, self._on_reader_gone)
         follower.reader = Reader(
             request,
             follower,
-            hub.route.stream,
-            hub.tally,
-            known_to_stream=hub.tally.is_stream,
+            kept.route.stream,
+            kept.tally,
+            known_to_stream=kept.tally.is_stream,
             ends_cleanly=request.is_for_gateway,
         )
-        self._recorder.resumed(request, hub.tally, "resumed", 200)
-        hub.attach(follower)
+        self._recorder.resumed(request, kept.tally, "resumed", 200)
+        kept.attach(follower)
 
     def _on_reader_gone(self) -> None:
         self._readers -= 1
 
-    def _accept(self, request: Request, hub: Hub) -> None:
-        hub.run_unattended()
-        age = hub.route.resume.keep + _COOKIE_EXTRA_SECONDS
+    async def _accept(self, request: Request, kept: Kept, wish: Wish) -> None:
+        # A repeat gets the same cookie on any process, although only its digest is stored.
+        secret = hmac.digest(wish.key or secrets.token_bytes(), kept.id, "sha256").hex().encode()
+        await self._store.order(kept, Order.RUN_UNATTENDED, hashlib.sha256(secret).digest())
+        age = kept.route.resume.keep + _COOKIE_EXTRA_SECONDS
         # A page on another site can use the cookie only over HTTPS.
         reach = b"SameSite=None; Secure" if request.scheme == "https" else b"SameSite=Lax"
-        cookie = b"%b=%b; Path=%b; Max-Age=%d; HttpOnly; %b" % (_COOKIE.encode(), hub.cookie, hub.url, age, reach)
-        body = dumps({"id": hub.id.decode(), "url": hub.url.decode()})
+        cookie = b"%b=%b; Path=%b; Max-Age=%d; HttpOnly; %b" % (_COOKIE.encode(), secret, kept.url, age, reach)
+        body = dumps({"id": kept.id.decode(), "url": kept.url.decode()})
         headers: Headers = [
-            (b"location", hub.url),
-            (b"gateway-stream-id", hub.id),
-            (b"gateway-stream-url", hub.url),
+            (b"location", kept.url),
+            (b"gateway-stream-id", kept.id),
+            (b"gateway-stream-url", kept.url),
             (b"preference-applied", b"respond-async"),
             (b"set-cookie", cookie),
             (b"content-type", b"application/json"),

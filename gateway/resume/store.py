@@ -9,6 +9,7 @@ from typing import Protocol
 
 from gateway.failures import Refusal
 from gateway.resume.hub import Hub, Keeper
+from gateway.resume.kept import Kept, Order
 from gateway.resume.log import Budget
 
 # A Hub with its head, tally and timer, as tracemalloc sees it.
@@ -20,15 +21,16 @@ _MAX_EVICTED_KEYS = 100_000
 
 
 class Store(Keeper, Protocol):
-    async def add(self, hub: Hub) -> None: ...
+    async def add(self, hub: Hub) -> bool:
+        """False if another stream has just taken its idempotency key."""
 
-    async def find(self, stream_id: bytes) -> Hub | None: ...
+    async def find(self, stream_id: bytes) -> Kept | None: ...
 
-    async def find_by_key(self, key: bytes) -> Hub | None: ...
+    async def find_by_key(self, key: bytes) -> Kept | None: ...
 
-    async def erase(self, hub: Hub) -> None: ...
+    async def order(self, stream: Kept, order: Order, cookie: bytes = b"") -> None: ...
 
-    def close(self) -> None: ...
+    async def close(self) -> None: ...
 
 
 class MemoryStore:
@@ -43,29 +45,40 @@ class MemoryStore:
         self._uncompressed: deque[Hub] = deque()
         self._compressor: asyncio.Task[None] | None = None
 
-    async def add(self, hub: Hub) -> None:
+    async def add(self, hub: Hub) -> bool:
+        if hub.claim and (holder := self._by_key.get(hub.claim.key)) and not holder.failed_before_first_event:
+            return False
         self._by_id[hub.id] = hub
         self._live.add(hub)
         if hub.claim:
             self._by_key[hub.claim.key] = hub
         hub.log.charge(_STREAM_OVERHEAD)
+        return True
 
-    async def find(self, stream_id: bytes) -> Hub | None:
+    async def find(self, stream_id: bytes) -> Kept | None:
         hub = self._by_id.get(stream_id)
         return hub if hub and hub.is_replayable else None
 
-    async def find_by_key(self, key: bytes) -> Hub | None:
+    async def find_by_key(self, key: bytes) -> Kept | None:
         hub = self._by_key.get(key)
         if hub is None and monotonic() < self._evicted_keys.get(key, 0):
             raise Refusal(410, "replay_trimmed", "This Idempotency-Key's stream is no longer kept. Use a new key.")
         return hub if hub and not hub.failed_before_first_event else None
 
-    async def erase(self, hub: Hub) -> None:
-        hub.cancel()
-        hub.log.trim(math.inf, hub.log.count)
-        self._forget(hub)
+    async def order(self, stream: Kept, order: Order, cookie: bytes = b"") -> None:
+        if isinstance(stream, Hub):
+            self.obey(stream, order, cookie)
 
-    def close(self) -> None:
+    def obey(self, hub: Hub, order: Order, cookie: bytes) -> None:
+        if order is Order.RUN_UNATTENDED:
+            hub.run_unattended(cookie)
+            return
+        hub.cancel()
+        if order is Order.ERASE:
+            hub.log.trim(math.inf, hub.log.count)
+            self._forget(hub)
+
+    async def close(self) -> None:
         if self._compressor:
             self._compressor.cancel()
         for hub in list(self._ended):

@@ -8,7 +8,7 @@ from gateway.downstream.request import Request
 from gateway.failures import Refusal
 from gateway.headers import joined, tokens
 from gateway.relay.call import Call
-from gateway.resume.hub import Claim
+from gateway.resume.kept import Claim
 
 # Callers without credentials share one space of keys, so a key must be too long to guess.
 _MIN_KEY_LENGTH = 16

@@ -1,11 +1,12 @@
 """The settings that say who may call, and how much."""
 
+from pathlib import Path
 from typing import Annotated, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from gateway.settings import secrets
-from gateway.settings.values import Items, Origin, Section, Text, UpstreamUrl, from_json
+from gateway.settings.values import Items, Origin, Section, Text, UpstreamUrl, from_json, located
 
 Count = Annotated[int, Field(gt=0)]
 
@@ -20,6 +21,12 @@ def _holds_secret(name: str) -> str:
     return name
 
 
+def _key_file(path: Path) -> Path:
+    secrets.key_from_file(path := located(path))
+    return path
+
+
+KeyFile = Annotated[Path, AfterValidator(_key_file)]
 KeyVariable = Annotated[str, AfterValidator(_holds_key)]
 
 
@@ -35,8 +42,18 @@ class LimitSettings(Section):
 
 class KeySettings(Section):
     name: Text
-    key_env: KeyVariable
+    key_env: KeyVariable | None = None
+    key_file: KeyFile | None = None
     limits: LimitSettings = LimitSettings()
+
+    def read(self) -> bytes:
+        return secrets.key_from_file(self.key_file) if self.key_file else secrets.key_from_variable(self.key_env or "")
+
+    @model_validator(mode="after")
+    def _has_one_source(self) -> Self:
+        if bool(self.key_env) == bool(self.key_file):
+            raise ValueError("needs key_env or key_file")
+        return self
 
 
 class JwtSettings(Section):
@@ -62,7 +79,7 @@ class AuthSettings(Section):
     def _are_distinct(cls, keys: list[KeySettings]) -> list[KeySettings]:
         if len({key.name for key in keys}) < len(keys):
             raise ValueError("two keys have the same name")
-        if len({secrets.key_from_variable(key.key_env) for key in keys}) < len(keys):
+        if len({key.read() for key in keys}) < len(keys):
             raise ValueError("two keys have the same value")
         return keys
 

@@ -11,8 +11,8 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 from pydantic_settings import EnvSettingsSource, SettingsError
 
-from gateway.settings.model import Settings, config_folder
-from gateway.settings.values import suggestion
+from gateway.settings.model import Settings
+from gateway.settings.values import config_folder, suggestion
 
 _PREFIX = "GATEWAY_"
 
@@ -46,11 +46,18 @@ class _Source:
         return next((name for name in os.environ if wanted.startswith(f"{name.upper()}__")), "environment")
 
 
-def load_settings(
-    file: Path | None = None, flags: Mapping[str, Any] | None = None, defaults: Mapping[str, Any] | None = None
+def load_settings(file: Path | None = None, flags: Mapping[str, Any] | None = None) -> Settings:
+    return settings_from(file, read_file(file) if file else None, flags)
+
+
+def settings_from(
+    file: Path | None, text: str | None, flags: Mapping[str, Any] | None, defaults: Mapping[str, Any] | None = None
 ) -> Settings:
-    """Flags win over `GATEWAY_*` variables, and those over the file."""
-    from_file = _read_file(file) if file else {}
+    """Flags win over `GATEWAY_*` variables, and those over the file's `text`."""
+    try:
+        from_file = tomllib.loads(text or "")
+    except tomllib.TOMLDecodeError as error:
+        raise BadSettings(f"{file}: not valid TOML: {error}") from None
     sources = [
         _Source("command line", flags or {}),
         _Source(None, _read_environment(mentioned=f"{flags} {from_file}")),
@@ -69,15 +76,13 @@ def load_settings(
         config_folder.reset(token)
 
 
-def _read_file(file: Path) -> dict[str, Any]:
+def read_file(file: Path) -> str:
     try:
-        return tomllib.loads(file.read_text(encoding="utf-8-sig"))
+        return file.read_text(encoding="utf-8-sig")
     except OSError as error:
         raise BadSettings(f"{file}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise BadSettings(f"{file}: the file is not UTF-8 text; save it as UTF-8") from None
-    except tomllib.TOMLDecodeError as error:
-        raise BadSettings(f"{file}: not valid TOML: {error}") from None
 
 
 def _read_environment(mentioned: str) -> dict[str, Any]:

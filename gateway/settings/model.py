@@ -1,9 +1,8 @@
 """Every setting, with its default. docs/settings.md says what each is for."""
 
-import os
 import re
 import ssl
-from contextvars import ContextVar
+from importlib.util import find_spec
 from ipaddress import ip_network
 from pathlib import Path
 from typing import Annotated, Self
@@ -14,8 +13,7 @@ from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, Settings
 from gateway.dialects import DIALECTS
 from gateway.dialects.base import HeartbeatStyle
 from gateway.headers import HOP_BY_HOP, is_credential
-from gateway.settings import secrets
-from gateway.settings.access import AuthSettings, CorsSettings, KeyVariable, LimitSettings
+from gateway.settings.access import AuthSettings, CorsSettings, KeyFile, KeyVariable, LimitSettings
 from gateway.settings.values import (
     Address,
     Duration,
@@ -28,34 +26,22 @@ from gateway.settings.values import (
     Text,
     Timeout,
     UpstreamUrl,
+    located,
     one_of,
 )
 
 MiB = 1024 * 1024
 OWN_PREFIX = "/_gateway"
 
-config_folder: ContextVar[Path] = ContextVar("config_folder", default=Path())
-"""What a relative path in the settings starts from."""
-
-
-def _located(path: Path) -> Path:
-    return config_folder.get() / os.path.expanduser(str(path).strip())  # noqa: PTH111  pathlib's raises.
-
 
 def _ca_file(path: Path) -> Path:
-    path = _located(path)
+    path = located(path)
     try:
         ssl.create_default_context(cafile=path)
     except ssl.SSLError:
         raise ValueError(f"{path} holds no PEM certificate") from None
     except OSError as error:
         raise ValueError(f"cannot read {path}: {error.strerror}") from None
-    return path
-
-
-def _key_file(path: Path) -> Path:
-    path = _located(path)
-    secrets.key_from_file(path)
     return path
 
 
@@ -71,6 +57,14 @@ def _header_value(value: SecretStr) -> SecretStr:
     if not value.get_secret_value().isprintable():
         raise ValueError("a header's value must be one line")
     return value
+
+
+def _redis_url(url: SecretStr) -> SecretStr:
+    if not url.get_secret_value().startswith(("redis://", "rediss://", "unix://")):
+        raise ValueError("must start with redis://, rediss:// or unix://")
+    if find_spec("redis") is None:
+        raise ValueError("needs redis-py: install the gateway with its extra [redis]")
+    return url
 
 
 HeaderName = Annotated[str, AfterValidator(_header_name)]
@@ -102,7 +96,7 @@ class UpstreamSettings(Section):
     forward_credentials: bool | None = None
     ca_file: Annotated[Path, AfterValidator(_ca_file)] | None = None
     api_key_env: KeyVariable | None = None
-    api_key_file: Annotated[Path, AfterValidator(_key_file)] | None = None
+    api_key_file: KeyFile | None = None
     api_key_header: HeaderName | None = None
     headers: dict[HeaderName, Annotated[SecretStr, AfterValidator(_header_value)]] = {}
 
@@ -203,6 +197,8 @@ class Settings(BaseSettings):
     admin_listen: ListenAddress = Address("127.0.0.1", 9464)
     base_path: PathPrefix = ""
     trusted_proxies: Items[Network] = [ip_network("127.0.0.1"), ip_network("::1")]
+    workers: Annotated[int, Field(gt=0, le=256)] = 1
+    redis_url: Annotated[SecretStr, AfterValidator(_redis_url)] | None = None
     max_streams: Annotated[int, Field(gt=0)] | None = None
     max_request_bytes: Size = 64 * MiB
     max_buffered_bytes: Size | None = None
@@ -260,4 +256,15 @@ class Settings(BaseSettings):
                 )
             route.stream = self.stream.model_copy(update=route.stream.model_dump(exclude_unset=True))
             route.resume = self.resume.model_copy(update=route.resume.model_dump(exclude_unset=True))
+        resumes = any(route.resume.mode != "off" for route in self.routes)
+        if self.workers > 1 and not self.redis_url and (resumes or self.has_limits):
+            raise ValueError(
+                "several workers would each keep their own resumable streams and limits: "
+                'set redis_url, or turn those off with resume.mode = "off" and no [limits]'
+            )
         return self
+
+    @property
+    def has_limits(self) -> bool:
+        keys = self.auth.keys if self.auth else []
+        return any(limits.model_fields_set for limits in (self.limits, *(key.limits for key in keys)))

@@ -6,8 +6,11 @@ No message here repeats its input: a secret may have been pasted into the wrong 
 import ipaddress
 import json
 import math
+import os
 import re
+from contextvars import ContextVar
 from difflib import get_close_matches
+from pathlib import Path
 from typing import Annotated, NamedTuple, TypeVar
 
 import httpx
@@ -21,6 +24,14 @@ _SECONDS = {"": 1, "ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 8640
 _BYTES = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9} | {
     letter + suffix: 1024**power for power, letter in enumerate("kmg", 1) for suffix in ("", "i", "ib")
 }
+
+
+config_folder: ContextVar[Path] = ContextVar("config_folder", default=Path())
+"""What a relative path in the settings starts from."""
+
+
+def located(path: Path) -> Path:
+    return config_folder.get() / os.path.expanduser(str(path).strip())  # noqa: PTH111  pathlib's raises.
 
 
 def suggestion(word: str, choices: list[str], cutoff: float = 0.6) -> str | None:

@@ -28,7 +28,7 @@ def count_events(block: bytes) -> int:
     if CR in block:
         block = block.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
     blank_lines = block.count(b"\n\n")
-    if block.count(b"\n\ndata:") + block.startswith(b"data:") == blank_lines:
+    if block.endswith(b"\n\n") and block.count(b"\n\ndata:") + block.startswith(b"data:") == blank_lines:
         return blank_lines
     return sum(1 for event in block.split(b"\n\n") if b"\ndata:" in event or _DATA_LINE.search(event))
 

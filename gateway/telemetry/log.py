@@ -48,10 +48,13 @@ class Log:
         closing = False
         while not closing:
             closing = self._closing.wait(_BATCH_SECONDS)
-            batch = memoryview(b"".join([self._waiting.popleft() for _ in range(len(self._waiting))]))
-            while batch:
+            lines = b"".join([self._waiting.popleft() for _ in range(len(self._waiting))])
+            start = 0
+            while start < len(lines):
+                # Whole lines, and no more than a pipe takes at once, since workers share it.
+                end = lines.rfind(b"\n", start, start + select.PIPE_BUF) + 1 or lines.find(b"\n", start) + 1
                 try:
-                    batch = batch[os.write(self._descriptor, batch) :]
+                    start += os.write(self._descriptor, lines[start:end])
                 except BlockingIOError:
                     select.select([], [self._descriptor], [])
                 except OSError:

@@ -1,8 +1,8 @@
 """The Prometheus metrics. docs/metrics.md says what each means."""
 
 from collections.abc import Callable
-from functools import cache
-from typing import TypeVar
+from functools import cache, cached_property
+from typing import Literal, TypeVar
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, disable_created_metrics
 
@@ -27,14 +27,14 @@ _GEN_AI = ("route", "gen_ai_operation_name", "gen_ai_provider_name", "gen_ai_req
 
 
 class Metrics:
-    def __init__(self, routes: list[str]) -> None:
+    def __init__(self) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
-        self._routes = routes
+        self._routes: list[str] = []
         self._models: set[str] = set()
 
-        counter, histogram = self._counter, self._histogram
+        counter, gauge, histogram = self._counter, self._gauge, self._histogram
         self.requests = counter("gateway_requests", "Requests answered.", "route", "status")
         self.log_lines_dropped = Counter(
             "gateway_log_lines_dropped", "Log lines lost to a blocked reader.", registry=self.registry
@@ -47,17 +47,15 @@ class Metrics:
             "gateway_upstream_tries", "Tries, where a route can fail over.", "route", "upstream", "result"
         )
         self.continuations = counter("gateway_continuations", "Answers that broke off.", "route", "result")
-        self.upstream_out = _by_labels(
-            Gauge(
-                "gateway_upstream_out", "1 while an upstream is skipped.", ["route", "upstream"], registry=self.registry
-            )
+        self.upstream_out = gauge(
+            "gateway_upstream_out", "1 while an upstream is skipped.", "livemax", "route", "upstream"
         )
         self.resumes = counter("gateway_resumes", "Requests that came back for a stream.", "result")
         self.replayed = Counter("gateway_replayed_events", "Events sent from a replay log.", registry=self.registry)
-        self.replay_bytes = Gauge("gateway_replay_bytes", "Memory of the replay logs.", registry=self.registry)
-        self._active = _by_labels(
-            Gauge("gateway_streams_active", "Streams open now.", ["route"], registry=self.registry)
+        self.replay_bytes = Gauge(
+            "gateway_replay_bytes", "Memory of the replay logs.", registry=self.registry, multiprocess_mode="livesum"
         )
+        self._active = gauge("gateway_streams_active", "Streams open now.", "livesum", "route")
         self._streams = counter("gateway_streams", "Streams ended.", "route", "outcome")
         self._events = counter("gateway_events", "Events relayed.", "route")
         self._heartbeats = counter("gateway_heartbeats", "Heartbeats sent.", "route")
@@ -78,12 +76,21 @@ class Metrics:
             "gen_ai_server_request_duration_seconds", "Time to the last byte.", _DURATION, *_GEN_AI, "error_type"
         )
 
-        # A series that starts at zero lets rate() see its first increase.
+    def add_routes(self, routes: list[str]) -> None:
+        """A series that starts at zero lets rate() see its first increase."""
+        self._routes += [route for route in routes if route not in self._routes]
         for route in routes:
             for series in (self._active, self._events, self._heartbeats, self._backpressure, self._longest_gap):
                 series(route)
             for outcome in Outcome:
                 self._streams(route, outcome)
+
+    @cached_property
+    def redis_up(self) -> Gauge:
+        return Gauge("gateway_redis_up", "1 while Redis answers.", registry=self.registry, multiprocess_mode="livemin")
+
+    def count_lost(self, route: str) -> None:
+        self._streams(route, Outcome.OWNER_LOST).inc()
 
     def publish_open(self, tallies: set[Tally]) -> None:
         active = dict.fromkeys(self._routes, 0)
@@ -140,6 +147,11 @@ class Metrics:
 
     def _counter(self, name: str, meaning: str, *labels: str) -> Callable[..., Counter]:
         return _by_labels(Counter(name, meaning, labels, registry=self.registry))
+
+    def _gauge(
+        self, name: str, meaning: str, over_workers: Literal["livesum", "livemax"], *labels: str
+    ) -> Callable[..., Gauge]:
+        return _by_labels(Gauge(name, meaning, labels, registry=self.registry, multiprocess_mode=over_workers))
 
     def _histogram(self, name: str, meaning: str, buckets: tuple[float, ...], *labels: str) -> Callable[..., Histogram]:
         return _by_labels(Histogram(name, meaning, labels, buckets=buckets, registry=self.registry))

@@ -1,8 +1,12 @@
 """The last phase of every request: its metrics and its log line."""
 
 import asyncio
+import logging
+import os
 import re
+from collections.abc import Callable
 from time import monotonic
+from typing import TYPE_CHECKING
 
 from prometheus_client import generate_latest
 
@@ -12,23 +16,32 @@ from gateway.telemetry.log import Entry, Log
 from gateway.telemetry.metrics import Metrics
 from gateway.telemetry.tally import Tally, printable
 
+if TYPE_CHECKING:
+    from gateway.telemetry.traces import Traces
+
 _LAG_PROBE_SECONDS = 0.25
 # The id may be all that guards a stream.
 _STREAM_ID = re.compile(rb"/_gateway/+streams/+[^/]*")
 
 
 class Recorder:
-    def __init__(self, metrics: Metrics, log: Log) -> None:
+    def __init__(self, metrics: Metrics, log: Log, publish_gauges: Callable[[], None]) -> None:
+        self._publish_gauges = publish_gauges
+        self._traces = _traces_if_wanted()
         self.metrics = metrics
         self._log = log
         self._open: set[Tally] = set()
         log.on_drop = metrics.log_lines_dropped.inc
 
-    def opened(self, tally: Tally) -> None:
+    def opened(self, request: Request, tally: Tally) -> None:
         self._open.add(tally)
+        if self._traces:
+            self._traces.begin(request, tally)
 
     def closed(self, tally: Tally) -> None:
         self._open.discard(tally)
+        if self._traces:
+            self._traces.end(tally)
         now = monotonic()
         self.metrics.record(tally, now)
         first_token = tally.first_token_at
@@ -78,8 +91,16 @@ class Recorder:
     def count_request(self, route: str, status: int) -> None:
         self.metrics.requests(route, status).inc()
 
-    async def scrape(self) -> bytes:
+    def publish(self) -> None:
         self.metrics.publish_open(self._open)
+        self._publish_gauges()
+
+    async def close(self) -> None:
+        if self._traces:
+            await asyncio.to_thread(self._traces.close)
+
+    async def scrape(self) -> bytes:
+        self.publish()
         # Thousands of series take longer to write than a token should wait.
         return await asyncio.to_thread(generate_latest, self.metrics.registry)
 
@@ -88,6 +109,21 @@ class Recorder:
             due = monotonic() + _LAG_PROBE_SECONDS
             await asyncio.sleep(_LAG_PROBE_SECONDS)
             self.metrics.loop_lag.observe(max(monotonic() - due, 0))
+
+
+def _traces_if_wanted() -> "Traces | None":
+    variable = os.environ.get
+    exporter = variable("OTEL_TRACES_EXPORTER", "").strip().lower()
+    is_asked = exporter or variable("OTEL_EXPORTER_OTLP_ENDPOINT") or variable("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
+    if not is_asked or exporter == "none" or variable("OTEL_SDK_DISABLED", "").strip().lower() == "true":
+        return None
+    try:
+        from gateway.telemetry.traces import Traces
+    except ImportError:
+        # A cluster may set these variables for every container, so this is no reason not to start.
+        logging.getLogger(__name__).warning("OTEL_* is set, but tracing needs the gateway's extra [otel].")
+        return None
+    return Traces()
 
 
 def _identity(tally: Tally, status: int, outcome: str | int | None) -> Entry:

@@ -67,12 +67,13 @@ COMMAND = (sys.executable, "-m", "gateway")
 FREE_PORTS = ("--listen", "127.0.0.1:0", "--admin-listen", "127.0.0.1:0")
 
 
-async def start_process(arguments, log_file, *, command=COMMAND, env=None, stdout=None, **options):
+async def start_process(arguments, log_file, *, command=COMMAND, env=None, stdout=None, port=0, **options):
     with log_file.open("w") as log:
         process = await asyncio.create_subprocess_exec(
             *command,
             *arguments,
             *FREE_PORTS,
+            f"--listen=127.0.0.1:{port}",
             stdout=log if stdout is None else stdout,
             stderr=asyncio.subprocess.PIPE,
             env=os.environ | (env or {}),

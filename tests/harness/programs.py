@@ -75,14 +75,15 @@ def accepts(port):
 
 
 @asynccontextmanager
-async def nginx(folder, http_block):
+async def nginx(folder, http_block, connections=512):
     """Run nginx with `http_block`, in which PORT stands for the port that is yielded."""
     port = free_port()
     folder = folder / f"nginx-{port}"
     folder.mkdir()
     temporary = "".join(f"{kind}_temp_path {kind};" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi"))
     (folder / "nginx.conf").write_text(
-        "daemon off; master_process off; pid nginx.pid; error_log error.log; events {}\n"
+        "daemon off; master_process off; pid nginx.pid; error_log error.log;\n"
+        f"events {{ worker_connections {connections}; }}\n"
         f"http {{ access_log off; {temporary}\n{http_block.replace('PORT', f'127.0.0.1:{port}')} }}"
     )
     async with _serving(port, program("nginx"), "-p", folder, "-c", "nginx.conf", "-e", "stderr"):

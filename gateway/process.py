@@ -1,0 +1,163 @@
+"""Running a server as a process: its limits, its logging and its signals."""
+
+import asyncio
+import gc
+import logging
+import os
+import resource
+import signal
+import socket
+import sys
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from dataclasses import dataclass
+from operator import attrgetter
+from pathlib import Path
+from typing import Any
+
+import uvloop
+
+from gateway.server import Server, running
+from gateway.settings import BadSettings, Settings
+from gateway.settings.loading import read_file, settings_from
+from gateway.telemetry.log import Log, LogHandler
+from gateway.workers import Channel, Supervisor, supervising
+
+logger = logging.getLogger(__name__)
+
+_NEED_A_RESTART = (
+    "listen",
+    "admin_listen",
+    "base_path",
+    "workers",
+    "redis_url",
+    "max_streams",
+    "max_request_bytes",
+    "max_buffered_bytes",
+    "resume.max_total_bytes",
+)
+# What a worker that is killed can take with it of its open streams' counts.
+_PUBLISH_SECONDS = 1
+
+
+@dataclass
+class Source:
+    """Where the settings come from."""
+
+    file: Path | None
+    flags: dict[str, Any]
+    defaults: dict[str, Any] | None = None
+
+    def read(self) -> str | None:
+        return read_file(self.file) if self.file else None
+
+    def settings(self, text: str | None) -> Settings:
+        return settings_from(self.file, text, self.flags, self.defaults)
+
+
+def run(main: Callable[[Log], Coroutine[Any, Any, None]]) -> None:
+    _raise_file_limit()
+    log = Log(sys.stdout.fileno())
+    logging.basicConfig(handlers=[LogHandler(log)], format="%(message)s")
+    logging.getLogger("gateway").setLevel(logging.INFO)
+    try:
+        uvloop.run(main(log))
+    finally:
+        log.close()
+
+
+async def serve(source: Source, log: Log, describe: Callable[[Server | Supervisor], str]) -> None:
+    text = source.read()
+    settings = source.settings(text)
+    stopping, loop = asyncio.Event(), asyncio.get_running_loop()
+
+    def on_stop() -> None:
+        if stopping.is_set():
+            _stop_now(server, log)
+        stopping.set()
+
+    _calm_garbage_collector()
+    async with supervising(settings, text) if settings.workers > 1 else running(settings, log) as server:
+        loop.add_signal_handler(signal.SIGTERM, on_stop)
+        loop.add_signal_handler(signal.SIGINT, on_stop)
+        loop.add_signal_handler(signal.SIGHUP, _reload, server, source)
+        print(describe(server), file=sys.stderr, flush=True)
+        await stopping.wait()
+        await server.drain()
+
+
+async def work(source: Source, log: Log, descriptors: str) -> None:
+    """As one of a supervisor's workers."""
+    port, line = (socket.socket(fileno=int(number)) for number in descriptors.split())
+    channel, stopping, loop = await Channel.over(line), asyncio.Event(), asyncio.get_running_loop()
+    # An init system may signal every process. Only the supervisor counts signals.
+    loop.add_signal_handler(signal.SIGTERM, stopping.set)
+    loop.add_signal_handler(signal.SIGHUP, lambda: None)
+    word, text = await channel.receive()
+    if word != "settings":
+        return
+
+    async def obey() -> None:
+        while (message := await channel.receive())[0] != "gone":
+            match message:
+                case ("settings", text):
+                    server.reload(source.settings(text))
+                case ("publish", _):
+                    server.gateway.recorder.publish()
+                    channel.send("published")
+                case ("drain", _):
+                    stopping.set()
+                case ("stop", _):
+                    _stop_now(server, log)
+        stopping.set()
+
+    def publish() -> None:
+        loop.call_later(_PUBLISH_SECONDS, publish)
+        server.gateway.recorder.publish()
+
+    _calm_garbage_collector()
+    async with running(source.settings(text), log, port) as server:
+        obeying = asyncio.create_task(obey())
+        publish()
+        channel.send("serving")
+        await stopping.wait()
+        await server.drain()
+        obeying.cancel()
+
+
+def _reload(server: Server | Supervisor, source: Source) -> None:
+    try:
+        text = source.read()
+        settings, old = source.settings(text), server.settings
+        if changed := [name for name in _NEED_A_RESTART if attrgetter(name)(settings) != attrgetter(name)(old)]:
+            raise BadSettings(f"{source.file}: {', '.join(changed)}: a change needs a restart")
+        server.reload(settings, text)
+    except BadSettings as error:
+        logger.error("Keeping the old settings. %s", "; ".join(str(error).splitlines()))
+    else:
+        logger.info("Reloaded the settings.")
+
+
+def _stop_now(server: Server | Supervisor, log: Log) -> None:
+    def leave() -> None:
+        log.close(wait=0.1)
+        os._exit(0)
+
+    server.stop_now()
+    if isinstance(server, Server):  # A supervisor ends when its workers have.
+        asyncio.get_running_loop().call_later(0.01, leave)  # Once the error frames are written.
+
+
+def _raise_file_limit() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    # macOS reports no hard limit, and then refuses more than OPEN_MAX.
+    wanted = max(soft, 10240) if hard == resource.RLIM_INFINITY else hard
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def _calm_garbage_collector() -> None:
+    """Imports never become garbage, and open streams need not be walked every 700 allocations."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(10_000, 20, 50)

@@ -1,0 +1,1 @@
+"""State that processes share through Redis. Imported only where `redis_url` is set."""

@@ -1,0 +1,39 @@
+-- Put before every script. The keys, after the prefix; each expires:
+--   process:P    string  exists while process P lives; counts its complete syncs
+--   inbox:P      list    messages for P
+--   stream:ID    hash    record, process, count, trimmed, ended (when it can no longer be found)
+--   log:ID       stream  batches of events; an entry's id is the number of its last event
+--   key:DIGEST   string  the stream that an idempotency key started
+--   open:C, tokens:DAY:C  hash  each process's own count for caller C
+--   recent:C     zset    C's requests in the last minute
+local prefix, me = ARGV[1], ARGV[2]
+local position = 2
+
+local function take()
+  position = position + 1
+  return ARGV[position]
+end
+
+local function key(kind, name)
+  return prefix .. kind .. ':' .. name
+end
+
+local function is_alive(process)
+  return redis.call('EXISTS', key('process', process)) == 1
+end
+
+local function now_ms()
+  local time = redis.call('TIME')
+  return time[1] * 1000 + math.floor(time[2] / 1000)
+end
+
+-- The stream that holds an idempotency key. One that died before its first event holds it no longer.
+local function holder_of(digest)
+  local id = redis.call('GET', key('key', digest))
+  if not id then return nil end
+  local process, count, ended = unpack(redis.call('HMGET', key('stream', id), 'process', 'count', 'ended'))
+  if not process then return nil end
+  if ended then return tonumber(ended) > now_ms() and id or nil end
+  return (tonumber(count or 0) > 0 or is_alive(process)) and id or nil
+end
+

@@ -1,0 +1,2 @@
+local id = take()
+redis.call('UNLINK', key('stream', id), key('log', id))

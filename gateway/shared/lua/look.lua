@@ -1,0 +1,9 @@
+-- Find a stream by its id, or else by an idempotency key.
+local id, digest = take(), take()
+if id == '' then id = holder_of(digest) end
+if not id then return false end
+local record, process, count, trimmed, ended =
+  unpack(redis.call('HMGET', key('stream', id), 'record', 'process', 'count', 'trimmed', 'ended'))
+if not record or (ended and tonumber(ended) <= now_ms()) then return false end
+local beat = redis.call('GET', key('process', process))
+return { id, record, process, tonumber(count or 0), tonumber(trimmed or 0), tonumber(beat or -1) }

@@ -1,0 +1,85 @@
+"""One OpenTelemetry span for each stream. Imported only where the standard variables turn tracing on."""
+
+import os
+from importlib.metadata import entry_points, version
+from time import monotonic, time_ns
+
+from opentelemetry import trace
+from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+from gateway.downstream.request import Request
+from gateway.failures import Outcome
+from gateway.settings import BadSettings
+from gateway.telemetry.tally import Tally
+
+_NAME = "llm-stream-gateway"
+_HEADERS = ("traceparent", "tracestate")
+
+
+class Traces:
+    def __init__(self) -> None:
+        is_named = "OTEL_SERVICE_NAME" in os.environ or "service.name=" in os.environ.get(
+            "OTEL_RESOURCE_ATTRIBUTES", ""
+        )
+        self._provider = TracerProvider(resource=Resource.create({} if is_named else {"service.name": _NAME}))
+        for name in _exporter_names():
+            found = entry_points(group="opentelemetry_traces_exporter", name=name)
+            if not found:
+                raise BadSettings(f"OTEL_TRACES_EXPORTER: the exporter {name} is not installed")
+            self._provider.add_span_processor(BatchSpanProcessor(next(iter(found)).load()()))
+        self._tracer = self._provider.get_tracer(_NAME, version(_NAME))
+        self._propagator = TraceContextTextMapPropagator()
+        self._spans: dict[Tally, trace.Span] = {}
+
+    def begin(self, request: Request, tally: Tally) -> None:
+        """The upstream is told of our span in place of the caller's."""
+        carrier = {name: value.decode("latin-1") for name in _HEADERS if (value := request.take_header(name.encode()))}
+        started = time_ns() - int((monotonic() - tally.started_at) * 1e9)
+        parent = self._propagator.extract(carrier)
+        span = self._spans[tally] = self._tracer.start_span(
+            tally.method, parent, trace.SpanKind.SERVER, start_time=started
+        )
+        carrier.clear()
+        self._propagator.inject(carrier, trace.set_span_in_context(span))
+        request.headers += [(name.encode(), value.encode("latin-1")) for name, value in carrier.items()]
+
+    def end(self, tally: Tally) -> None:
+        if (span := self._spans.pop(tally, None)) is None:
+            return
+        has_failed = tally.outcome not in (Outcome.COMPLETED, Outcome.CLIENT_CLOSED, Outcome.CANCELLED)
+        dialect = tally.dialect if tally.is_stream or tally.input_tokens is not None else None
+        first_token_at = tally.first_token_at
+        attributes: dict[str, str | int | float | None] = {
+            "gen_ai.operation.name": dialect.operation if dialect else None,
+            "gen_ai.provider.name": dialect.provider if dialect else None,
+            "gen_ai.request.model": tally.model,
+            "gen_ai.usage.input_tokens": tally.input_tokens,
+            "gen_ai.usage.output_tokens": tally.output_tokens,
+            "gateway.time_to_first_token": first_token_at and first_token_at - tally.started_at,
+            "gateway.route": tally.route,
+            "gateway.outcome": str(tally.outcome),
+            "gateway.request_id": tally.request_id,
+            "http.request.method": tally.method,
+            "http.response.status_code": tally.status,
+            "error.type": str(tally.outcome) if has_failed else None,
+        }
+        span.set_attributes({name: value for name, value in attributes.items() if value is not None})
+        if dialect:
+            span.update_name(f"{dialect.operation} {tally.model or ''}".strip())
+        if has_failed:
+            span.set_status(trace.StatusCode.ERROR, tally.cause)
+        span.end()
+
+    def close(self) -> None:
+        self._provider.shutdown()
+
+
+def _exporter_names() -> list[str]:
+    variable = os.environ.get
+    protocol = variable("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL") or variable("OTEL_EXPORTER_OTLP_PROTOCOL", "")
+    otlp = "otlp_proto_grpc" if protocol.strip() == "grpc" else "otlp_proto_http"
+    names = [name.strip() for name in (variable("OTEL_TRACES_EXPORTER") or "otlp").split(",")]
+    return [otlp if name == "otlp" else name for name in names]
