@@ -22,8 +22,6 @@ COMPOSE = DEPLOY / "compose"
 ALERTS = DEPLOY / "monitoring" / "alerts.yml"
 # How long after drain_timeout the process may take to exit.
 EXIT_SECONDS = 3
-# Exported only where redis_url is set.
-NEEDS_REDIS = "gateway_redis_up"
 
 
 def read_yaml(file):
@@ -96,15 +94,15 @@ async def test_promtool_accepts_the_config_and_the_rules():
     assert "rules found" in output
 
 
-async def test_prometheus_has_data_for_every_panel_and_alert(serve, upstream, prometheus):
-    gateway = await serve(route={"retries": 1})
+async def test_prometheus_has_data_for_every_panel_and_alert(serve, upstream, prometheus, redis):
+    gateway = await serve(route={"retries": 1}, redis_url=redis.url)
     ask = await prometheus(gateway)
 
     async def has_data(query, labels):
         return any(labels <= s["metric"].keys() and math.isfinite(float(s["value"][1])) for s in await ask(query))
 
     # A rate needs traffic between two scrapes, and the first scrape comes after about five seconds.
-    waiting = [(query, labels) for query, labels in queries() if NEEDS_REDIS not in query]
+    waiting = list(queries())
     for _ in range(80):
         await make_traffic(gateway, upstream)
         waiting = [each for each in waiting if not await has_data(*each)]
@@ -114,7 +112,7 @@ async def test_prometheus_has_data_for_every_panel_and_alert(serve, upstream, pr
     assert not waiting
 
     named = {name for query, _ in queries() for name in re.findall(r"\b(?:gateway|gen_ai_server)_\w+", query)}
-    assert [name for name in named - {NEEDS_REDIS} if not await gateway.samples(name)] == []
+    assert [name for name in named if not await gateway.samples(name)] == []
 
 
 def test_queries_name_only_outcomes_that_exist():
