@@ -52,8 +52,8 @@ CASES = {
         tls=True,
     ),
     "resume": Case(
-        "400 streams x 40 events/s, TLS upstream, by resume mode (gateway: on-request, and not asked)",
-        partial(workloads.paced, streams=400, rate=40),
+        "150 streams x 40 events/s, TLS upstream, by resume mode (gateway: on-request, and not asked)",
+        partial(workloads.paced, streams=150, rate=40),
         ("redis", "resume", "resume-off", "gateway"),
         tls=True,
         targets=[("resume", "CPU µs/event", "resume-off", 1.5), ("redis", "CPU µs/event", "resume-off", 2)],
@@ -70,8 +70,8 @@ CASES = {
         targets=[("guarded", "CPU µs/request", "gateway", 1.25)],
     ),
     "features": Case(
-        "400 streams x 40 events/s, TLS upstream, with a JWT and limits, a spare upstream, continuation, or none",
-        partial(workloads.paced, streams=400, rate=40),
+        "150 streams x 40 events/s, TLS upstream, with a JWT and limits, a spare upstream, continuation, or none",
+        partial(workloads.paced, streams=150, rate=40),
         ("guarded", "spare", "continuation", "gateway"),
         tls=True,
     ),
@@ -125,6 +125,8 @@ def report(case, medians):
     for name in names:
         if "delay p50 ms" in medians[name] and medians[name]["load core %"] > _LOAD_LIMIT_PERCENT:
             print(f"  INVALID: the load could not keep its pace against {name}")
+        if "delay p50 ms" in medians[name] and medians[name]["proxy core %"] > _LOAD_LIMIT_PERCENT:
+            print(f"  NOTE: {name} filled its core, so events shared reads and its cost for each is understated")
     for name, figure, other, limit in case.targets:
         if name in medians and (other is None or other in medians):
             value = medians[name][figure] / (medians[other][figure] if other else 1)
