@@ -68,6 +68,7 @@ class RemoteStream:
         if (latest := await self.settled(cursor)) is None:
             return True  # Its reader will be told.
         self.count, self.trimmed, self.ending = latest.count, latest.trimmed, latest.ending
+        self.head, self._dialect = latest.head, latest._dialect  # Until the upstream answers, they are a guess.
         return cursor <= latest.count or not (latest.ending or self._was_written_since(latest))
 
     async def settled(self, cursor: int) -> "RemoteStream | None":
