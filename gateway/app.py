@@ -1,5 +1,6 @@
 """The wiring, and the ASGI app of the public port."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
@@ -61,7 +62,8 @@ class Gateway:
         self._publish_health(lambda upstream: False)
         self._router = self.proxy.router = router
         self._trusted_proxies = TrustedProxies(settings.trusted_proxies)
-        self._probes.settings = settings.stream
+        # The doctor must hear of the heartbeat that protects least.
+        self._probes.settings = max((r.stream for r in settings.routes), key=lambda each: each.heartbeat or math.inf)
         self.gate.configure(settings)
         self._cors = self.gate.cors if self.gate.cors.is_set else None
         self.recorder.metrics.add_routes([route.name for route in settings.routes])

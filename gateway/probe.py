@@ -7,6 +7,7 @@ from time import monotonic
 
 import msgspec
 
+from gateway.compression import is_identity
 from gateway.dialects.base import HeartbeatStyle
 from gateway.dialects.generic import Generic
 from gateway.downstream.request import Request
@@ -22,6 +23,8 @@ MAX_SECONDS = 15 * 60
 # With the heartbeats below, this keeps a probe under 64 KiB.
 MAX_EVENTS = 300
 _MAX_HEARTBEATS = 1500
+# Caddy compresses a stream only if its first event has 512 bytes, as real ones may.
+_PADDING = "." * 1024
 
 MARK = b"gateway-probe"
 TEXT = "每个字都应该完整到达 🌏 Every character should arrive whole, ça va ✅"
@@ -63,6 +66,7 @@ class _Probe:
         self._dialect = Generic()
         self._gateway_heartbeat = settings.heartbeat
         self._started_at = monotonic()
+        self._padding = {} if is_identity(request.header(b"accept-encoding")) else {"padding": _PADDING}
         heartbeat = (
             settings.heartbeat and script.heartbeat and max(settings.heartbeat, script.seconds / _MAX_HEARTBEATS)
         )
@@ -78,7 +82,7 @@ class _Probe:
 
     async def _play(self) -> None:
         script = self._script
-        self._send("start", probe=MARK.decode(), heartbeat=self._gateway_heartbeat)
+        self._send("start", probe=MARK.decode(), heartbeat=self._gateway_heartbeat, **self._padding)
         for number in range(1, int(script.events) + 1):
             await asyncio.sleep(self._started_at + script.silence + number * script.interval - monotonic())
             self._send("token", n=number, text=TEXT)

@@ -5,12 +5,17 @@ import json
 import os
 import pty
 
+import httpx
 import pytest
 
+from gateway.doctor import by_timing
+from gateway.doctor.findings import CannotTest, Examination
+from gateway.doctor.watching import Arrival, End, Trace
 from tests.harness.credentials import AUTH, BACKEND_KEY
 from tests.harness.events import CHAT_BODY, DONE, HELLO
 from tests.harness.gateway import COMMAND
 from tests.harness.programs import caddy, free_port, nginx, plain_proxy, program, run
+from tests.harness.wire import SSE
 
 BUFFERS = "proxy_ignore_headers X-Accel-Buffering;"
 CHAT = ("-d", CHAT_BODY.decode())
@@ -66,7 +71,7 @@ async def test_faults_in_caddy_and_their_fixes(serve, stack, tmp_path):
     # Each is the part of the Caddyfile that the fix replaces.
     faults = {
         "buffering": ("proxy", "buffer_responses" if is_old else "response_buffers 1MB"),
-        "compression": ("site", "encode gzip {\nminimum_length 1\n}"),
+        "compression": ("site", "encode gzip"),
         "idle_timeout": ("proxy", "transport http {\nread_timeout 3s\n}"),
         "total_timeout": ("options", "servers {\ntimeouts {\nwrite 3s\n}\n}"),
     }
@@ -98,6 +103,24 @@ async def test_in_a_chain_the_first_hop_of_each_fault_is_named(gateway, front):
         ("buffering", outer),
     ]
     assert [hop["codes"] for hop in report["hops"]] == [[], ["hidden_truncation"], ["buffering", "hidden_truncation"]]
+
+
+async def test_a_timeout_in_front_of_a_buffer_names_both(gateway, front):
+    outer = await front(await front(gateway.url, BUFFERS), "proxy_read_timeout 3s;")
+    assert codes(await doctor(outer)) == ["buffering", "idle_timeout"]
+
+
+@pytest.mark.parametrize(("events", "end"), [(3, End.OPEN), (0, End.CLEAN), (0, End.OPEN)])
+def test_a_stalled_or_empty_stream_is_never_healthy(events, end):
+    times = [0.1 * number for number in range(events)]
+    trace = Trace(200, httpx.Headers(SSE), arrivals=[Arrival(at, HELLO) for at in times], reads=times, end=end)
+    trace.ended_at, found = 120, Examination("")
+    if (events, end) == (0, End.OPEN):
+        with pytest.raises(CannotTest, match="No event came"):
+            by_timing.judge(trace, b"/v1/chat/completions", found)
+    else:
+        by_timing.judge(trace, b"/v1/chat/completions", found)
+        assert [fault.code for fault in found.faults] == ["truncated"]
 
 
 @pytest.fixture
@@ -175,13 +198,13 @@ async def test_it_prints_no_credential_and_follows_no_redirect(upstream, new_ups
     if answer == "redirect":
         exchange.answer(307, b"", [("location", f"{elsewhere.url}/?key=SECRET-2")])
     elif answer == "quote":
-        exchange.answer(400, {"error": {"message": "SECRET-2 SECRET-3 \x1b[2J"}})
+        exchange.answer(400, {"error": {"message": "\x1b[2J" + "SECRET-2 SECRET-3 " * 50}})
     else:
         exchange.start().send(HELLO, DONE).end()
     status, output, errors = await running
     assert (status, exchange.header("x-api-key")) == (0 if answer == "stream" else 2, "SECRET-3")
     assert ("making 1 request" in errors, len(upstream.requests), elsewhere.connections) == (True, 1, 0)
-    assert not any(text in output + errors for text in ("SECRET", "\x1b"))
+    assert not any(text in output + errors for text in ("SE", "\x1b"))
 
 
 @pytest.mark.usefixtures("secrets")

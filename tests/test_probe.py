@@ -21,6 +21,12 @@ async def test_it_sends_its_script_with_no_upstream(serve, upstream, quick_cut):
     assert (b": ping" in await cut.read_all(), cut.ending, upstream.connections) == (False, "cut", 0)
 
 
+async def test_it_tells_of_the_heartbeat_that_routes_really_have(serve):
+    gateway = await serve(stream={"heartbeat": 1}, route={"stream": {"heartbeat": 30}})
+    start = events_in(await (await gateway.get(f"{PROBE}?events=0")).read_all())[0]
+    assert json.loads(start[1])["heartbeat"] == 30
+
+
 async def test_it_has_limits_and_takes_no_streams_slot(serve, upstream):
     gateway = await serve(max_streams=1)
     for query in ("silence=901", f"events={MAX_EVENTS + 1}", "interval=-1", "silence=nan"):

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from gateway.doctor.findings import CannotTest, Code, Examination, Fault, check_answered, shape_faults
+from gateway.doctor.findings import CannotTest, Code, Examination, Fault, check_answered, gateway_timeout, shape_faults
 from gateway.doctor.watching import Arrival, End, Trace
 from gateway.probe import MAX_EVENTS, TEXT, Script
 
@@ -49,6 +49,10 @@ def judge(runs: dict[str, Run], found: Examination) -> None:
         # A gateway error is a proxy's way of saying that it lost the stream. Others refuse the test.
         if run.trace.unreachable or (run.trace.status >= 300 and run.trace.status not in (502, 504, 524)):
             check_answered(run.trace)
+    if timeout := gateway_timeout(paced.trace):
+        held = Fault(Code.BUFFERING, f"The gateway was sending, but nothing came through in {timeout.seconds:g} s.")
+        found.faults = [held, timeout]
+        return
     found.splits_characters = any(run.trace.splits_characters for run in runs.values())
     found.sent, found.arrived = [each.payload["sent"] for each in paced.tokens], [each.at for each in paced.tokens]
     faults = [

@@ -6,7 +6,7 @@ from itertools import pairwise
 from gateway.dialects import declared_by_response, proposed_by_path, read_with
 from gateway.dialects.base import Dialect
 from gateway.dialects.generic import Generic
-from gateway.doctor.findings import Code, Examination, Fault, check_answered, shape_faults
+from gateway.doctor.findings import CannotTest, Code, Examination, Fault, check_answered, gateway_timeout, shape_faults
 from gateway.doctor.watching import End, Trace
 
 # No model writes this many events at one moment, after this long a wait, for most of an answer.
@@ -19,14 +19,13 @@ _IDLE_SECONDS = 0.9
 
 
 def judge(trace: Trace, path: bytes, found: Examination) -> None:
-    if trace.status in (504, 524):
-        seconds = round(trace.ended_at, 1)
-        found.faults = [
-            Fault(Code.IDLE_TIMEOUT, f"It answered {trace.status} after {seconds:g} s of silence.", seconds)
-        ]
+    if timeout := gateway_timeout(trace):
+        found.faults = [timeout]
         return
     check_answered(trace)
     found.faults = shape_faults(trace)
+    if trace.is_stream and not trace.arrivals and trace.end is End.OPEN:
+        raise CannotTest(f"No event came in {trace.ended_at:.0f} s. Either it has none to send, or a hop buffers them.")
     if trace.is_stream:
         found.splits_characters = trace.splits_characters
         found.arrived = [each.at for each in trace.arrivals]
@@ -70,7 +69,15 @@ def _read(trace: Trace, path: bytes) -> Dialect:
 def _ending(trace: Trace, path: bytes) -> Fault | None:
     dialect, when = _read(trace, path), f"after {len(trace.arrivals)} events and {trace.ended_at:.1f} s"
     if dialect.failure:
-        return Fault(Code.TRUNCATED, f"The answer ended in an error {when}: {dialect.failure.error.message[:200]}")
+        return Fault(Code.TRUNCATED, f"The answer ended in an error {when}: {dialect.failure.error.message}")
+    if not trace.arrivals and trace.end is End.CLEAN:
+        return Fault(Code.TRUNCATED, "The stream ended with no event.")
+    if (
+        trace.end is End.OPEN
+        and not (dialect.complete or dialect.free_form)
+        and trace.last_silence > trace.ended_at / 2
+    ):
+        return Fault(Code.TRUNCATED, f"The answer was unfinished {when}, the last {trace.last_silence:.0f} s silent.")
     if dialect.complete or trace.end is End.OPEN or (trace.end is End.CLEAN and dialect.complete_at_clean_end):
         return None
     longest_gap = max((later - earlier for earlier, later in pairwise(trace.reads)), default=0)

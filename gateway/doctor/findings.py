@@ -6,7 +6,7 @@ from enum import StrEnum
 import httpx
 
 from gateway.dialects.base import read_error
-from gateway.doctor.watching import Trace
+from gateway.doctor.watching import End, Trace
 from gateway.jsontext import loads
 
 
@@ -51,7 +51,8 @@ def check_answered(trace: Trace) -> None:
     if trace.unreachable:
         raise CannotTest(f"It cannot be reached: {trace.unreachable}.")
     if not trace.status:
-        raise CannotTest(f"No answer came; after {trace.ended_at:.1f} s the connection {trace.end.value}.")
+        hint = " A proxy that buffers holds back even the headers." if trace.end is End.OPEN else ""
+        raise CannotTest(f"No answer came; after {trace.ended_at:.1f} s the connection {trace.end.value}.{hint}")
     if 300 <= trace.status < 400:
         where = trace.headers.get("location", "").partition("?")[0].partition("#")[0].rpartition("@")[2]
         raise CannotTest(f"It redirects to {where}. No redirect is followed: if that URL is right, give it instead.")
@@ -59,7 +60,7 @@ def check_answered(trace: Trace) -> None:
         hint = " Give a credential with -H." if trace.status in (401, 403) else ""
         # A provider's 401 quotes the key.
         message = "" if hint else read_error(loads(bytes(trace.body)), trace.status, "").message
-        raise CannotTest(f"It answered {trace.status}.{hint} {message[:200]}".rstrip())
+        raise CannotTest(f"It answered {trace.status}.{hint} {message}".rstrip())
 
 
 def shape_faults(trace: Trace) -> list[Fault]:
@@ -73,3 +74,10 @@ def shape_faults(trace: Trace) -> list[Fault]:
             Fault(Code.COMPRESSION, f"The stream came with Content-Encoding: {coding}, which can hold events back.")
         ]
     return []
+
+
+def gateway_timeout(trace: Trace) -> Fault | None:
+    if trace.status not in (504, 524):
+        return None
+    seconds = round(trace.ended_at, 1)
+    return Fault(Code.IDLE_TIMEOUT, f"It answered {trace.status} after {seconds:g} s of silence.", seconds)

@@ -11,6 +11,7 @@ from gateway.headers import is_credential
 from gateway.probe import MAX_SECONDS
 
 _MIN_SECRET_LENGTH = 4
+_MAX_SHOWN = 300
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -42,7 +43,7 @@ class Target:
                 secrets += re.split(r"[\s;=]", re.sub(r"^\w+ ", "", value.decode(errors="replace")))
         for secret in secrets:
             text = text.replace(secret, "[redacted]") if len(secret) >= _MIN_SECRET_LENGTH else text
-        return _CONTROLS.sub("\ufffd", text)
+        return _CONTROLS.sub("\ufffd", text[:_MAX_SHOWN])
 
 
 def shown(url: httpx.URL) -> str:
