@@ -151,7 +151,7 @@ def secrets(monkeypatch):
 
 
 @pytest.fixture
-async def redis(stack):
-    server = await RedisServer().start()
+async def redis(stack, tmp_path):
+    server = await RedisServer(tmp_path).start()
     stack.push_async_callback(server.kill)
     return server

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import random
+import time
 
 import pytest
 
@@ -23,6 +24,10 @@ def two(serve, redis):
         return [await serve(*arguments, redis_url=redis.url, **settings) for _ in range(2)]
 
     return start
+
+
+def is_linked(*gateways):
+    return all(gateway.server.gateway._link.is_up for gateway in gateways)
 
 
 @pytest.fixture
@@ -109,15 +114,60 @@ async def test_without_redis_streams_go_on_and_all_recovers(two, upstream, redis
     second, second_exchange = await begin(one, upstream)
     assert await status(one.call()) == 429
     assert (await status(other.get(first.url)), await status(one.get(first.url))) == (503, 200)
+    await until(lambda: not is_linked(one))
     assert await one.metric("gateway_redis_up") == 0
 
     redis.thaw() if fault == "frozen" else await redis.start()
+    await until(lambda: is_linked(one, other))
     for each in (exchange, second_exchange):
         each.send(DONE).end()
     for caller in (first, second):
         await until(lambda caller=caller: redis.client.hexists(f"llmgw:1:stream:{caller.id}", "ended"))
         assert await (await other.get(caller.url)).read_all() == await caller.read_all()
     assert await one.metric("gateway_redis_up") == 1
+
+
+async def test_a_burst_that_holds_up_the_gateway_is_not_taken_for_a_slow_redis(two, upstream, redis, monkeypatch):
+    monkeypatch.setattr("gateway.patience.ADMISSION_SECONDS", 1)
+    one, other = await two()
+    first, exchange = await begin(one, upstream, KEY)
+    exchange.send(DONE).end()
+    await until(lambda: redis.client.hexists(f"llmgw:1:stream:{first.id}", "ended"))
+    retries = [await other.connect() for _ in range(100)]
+    for caller in retries:
+        caller.send(headers=KEY)
+    await until(lambda: other.server.public.busy)
+    time.sleep(1.1)
+    assert {(await caller.head()).header("gateway-stream-id") for caller in retries} == {first.id}
+
+
+async def test_a_full_redis_is_not_believed(two, upstream, redis):
+    one, other = await two()
+    first, exchange = await begin(one, upstream)
+    await until(lambda: redis.client.keys("*:log:*"))
+    redis.client.config_set("maxmemory", 1)
+    assert await status(other.call(f"{first.url}/cancel")) == 503
+    second, _ = await begin(one, upstream)
+    assert await status(other.get(second.url)) == 503
+    redis.client.config_set("maxmemory", 0)
+    await until(lambda: is_linked(one, other))
+    assert await status(other.call(f"{first.url}/cancel")) == 204
+    await exchange.closed.wait()
+
+
+async def test_an_old_snapshot_is_brought_up_to_date(two, upstream, redis):
+    one, other = await two()
+    (kept, exchange), (erased, _) = await begin(one, upstream), await begin(one, upstream)
+    await until(lambda: len(redis.client.keys("*:log:*")) == 2)
+    redis.client.save()
+    exchange.send(DONE).end()
+    assert await status(one.get(erased.url, method="DELETE")) == 204
+    await until(lambda: redis.client.hexists(f"llmgw:1:stream:{kept.id}", "ended"))
+    await redis.kill()
+    await redis.start()
+    await until(lambda: redis.client.hexists(f"llmgw:1:stream:{kept.id}", "ended") and is_linked(other))
+    await until(lambda: not redis.client.keys(f"*{erased.id}"))
+    assert await (await other.get(kept.url)).read_all() == await kept.read_all()
 
 
 async def test_an_outage_keeps_memory_bounded_and_its_hole_is_never_replayed_as_whole(two, upstream, redis):
@@ -134,7 +184,7 @@ async def test_an_outage_keeps_memory_bounded_and_its_hole_is_never_replayed_as_
     assert await one.metric("gateway_replay_bytes") < 400_000
     await redis.start()
     exchange.send(DONE).end()
-    await until(lambda: redis.client.hexists(f"llmgw:1:stream:{first.id}", "ended"))
+    await until(lambda: redis.client.hexists(f"llmgw:1:stream:{first.id}", "ended") and is_linked(other))
     assert await status(other.get(f"{first.url}?after=1")) == 410
     assert len(events_in(await (await other.get(f"{first.url}?after=3000")).read_all())) == 3
 

@@ -18,11 +18,11 @@ pytestmark = pytest.mark.usefixtures("quick_cut")
 
 
 @pytest.fixture(params=["memory", "redis", "redis, on another process"])
-async def serve(request, serve, stack, monkeypatch):
+async def serve(request, serve, stack, monkeypatch, tmp_path):
     if request.param == "memory":
         return serve
     monkeypatch.setattr("gateway.patience.ADMISSION_SECONDS", 10)  # A busy test machine is no outage.
-    redis = await RedisServer().start()
+    redis = await RedisServer(tmp_path).start()
     stack.push_async_callback(redis.kill)
     start = partial(serve, redis_url=redis.url)
 

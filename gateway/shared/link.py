@@ -27,6 +27,8 @@ _MAX_CONNECTIONS = 32
 _SHORTEST_TICK_SECONDS = 0.01
 
 _SCRIPTS = ("add", "erase", "look", "sync", "admit", "publish")
+# Redis runs one script at a time, and this many admissions take it a few milliseconds.
+_ADMISSIONS_A_CALL = 200
 
 Argument = bytes | int | str
 
@@ -47,30 +49,55 @@ class Link:
         except (ValueError, TypeError):
             raise BadSettings("redis_url: redis-py does not accept its port or parameters") from None
         self._redis = Redis.from_pool(pool)
-        common = _source("common")
-        self._scripts = {name: self._redis.register_script(common + _source(name)) for name in _SCRIPTS}
+        self._script = self._redis.register_script(_all_scripts())
+        self._admissions: list[Argument] = []
+        self._admitted = 0
+        self._admitting: asyncio.Task[list[Any] | None] | None = None
+        self._tasks: set[asyncio.Task[list[Any] | None]] = set()
 
     async def run(self, script: str, arguments: Sequence[Argument], seconds: float = _PATIENCE_SECONDS) -> Any:
+        if (results := await self._call([script, *arguments], seconds)) is None:
+            raise Unavailable
+        if script == "sync" and not self.is_up:
+            logger.info("Redis is back.")
+            self.is_up, self.epoch = True, self.epoch + 1
+        return results[0]
+
+    async def run_in_admission(self, script: str, arguments: Sequence[Argument]) -> Any:
+        """Those of one turn of the loop share a call, so that a burst does not queue for connections."""
+        if not self.is_up:
+            raise Unavailable
+        if self._admitting is None or self._admitted == _ADMISSIONS_A_CALL:
+            self._admissions, self._admitted = [], 0
+            self._admitting = asyncio.create_task(self._admit(self._admissions))
+            self._tasks.add(self._admitting)
+            self._admitting.add_done_callback(self._tasks.discard)
+        call, place = self._admitting, self._admitted
+        self._admissions += (script, *arguments)
+        self._admitted += 1
+        if not await patience.comes_in_time(call) or (results := call.result()) is None:
+            raise Unavailable
+        return results[place]
+
+    async def _admit(self, admissions: list[Argument]) -> list[Any] | None:
+        if admissions is self._admissions:
+            self._admitting = None
+        return await self._call(admissions, _PATIENCE_SECONDS)
+
+    async def _call(self, scripts: list[Argument], seconds: float) -> list[Any] | None:
         try:
             async with asyncio.timeout(seconds):
-                result = await self._scripts[script](args=[PREFIX, self.process, *arguments])
+                return list(await self._script(args=[PREFIX, self.process, *scripts]))
         except (RedisError, OSError) as error:
             if self.is_up:
                 # The error's own text may quote a command, and so an answer.
                 logger.warning("Redis is unavailable (%s). Each process goes on by itself.", type(error).__name__)
             self.is_up = False
-            raise Unavailable from None
-        if script == "sync" and not self.is_up:
-            logger.info("Redis is back.")
-            self.is_up, self.epoch = True, self.epoch + 1
-        return result
-
-    async def run_in_admission(self, script: str, arguments: Sequence[Argument]) -> Any:
-        if not self.is_up or (seconds := patience.seconds_left()) <= 0:
-            raise Unavailable
-        return await self.run(script, arguments, seconds)
+            return None
 
     async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
         await self._redis.aclose()
 
 
@@ -105,6 +132,11 @@ class Ticker:
             with suppress(TimeoutError):
                 async with asyncio.timeout(TICK_SECONDS - _SHORTEST_TICK_SECONDS):
                     await self._woken.wait()
+
+
+def _all_scripts() -> str:
+    functions = "".join(f"function scripts.{name}()\n{_source(name)}end\n" for name in _SCRIPTS)
+    return _source("common") + functions + _source("main")
 
 
 def _source(name: str) -> str:

@@ -1,6 +1,7 @@
 """The store for many processes. A process's own streams stay in its memory, and are copied to Redis in batches."""
 
 import asyncio
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -25,7 +26,8 @@ _SPARE_MS = 30_000
 _REFRESH_SECONDS = 10
 _SYNC_BYTES = 4 * 1024 * 1024
 _PRESENCE_LEASE_SECONDS = 4 * PRESENCE_SECONDS
-_OBEY_SECONDS = 1
+_OBEY_SECONDS = 2
+_ERASURES_REMEMBERED = 100_000
 # After this long without Redis, readers of other processes' streams are cut, and may come back elsewhere.
 _OUTAGE_SECONDS = 5
 
@@ -52,9 +54,10 @@ class RedisStore(MemoryStore):
         self._urgent: set[Hub] = set()
         self._followed: set[RemoteStream] = set()
         self._erased: list[bytes] = []
+        self._once_erased: deque[bytes] = deque(maxlen=_ERASURES_REMEMBERED)
         self._lost: list[RemoteStream] = []
         self._outbox: list[tuple[bytes, Presence | Command]] = []
-        self._beat = 0
+        self._beat = self._serial = 0
         self._has_backlog = False
         self._full_round_at = self._unsure_until = 0.0
         self._last_contact = monotonic()
@@ -143,6 +146,8 @@ class RedisStore(MemoryStore):
     # For RemoteStream
 
     async def look(self, stream_id: bytes) -> RemoteStream | None:
+        if not self._link.is_up:  # A full Redis still answers, with what is no longer true.
+            raise _unavailable()
         try:
             found = await self._link.run("look", [stream_id, ""], seconds=1)
         except Unavailable:
@@ -165,9 +170,13 @@ class RedisStore(MemoryStore):
         self._ticker.wake()
         latest: RemoteStream | None = stream
         give_up_at = monotonic() + _OBEY_SECONDS
-        while latest and latest.owner_is_alive and monotonic() < give_up_at:
+        while latest and latest.owner_is_alive:
             if (order is Order.CANCEL and latest.ending) or (cookie and latest.cookie == cookie):
                 break
+            if monotonic() > give_up_at:
+                if latest.ending:
+                    break  # Nothing is running, and the owner may have let it go already.
+                raise _unavailable()
             await asyncio.sleep(TICK_SECONDS / 4)
             latest = await self.look(stream.id)
 
@@ -186,23 +195,26 @@ class RedisStore(MemoryStore):
         self._erased, self._lost, self._outbox = [], [], []
 
         self._beat += is_full_round and not self._urgent
-        arguments: list[Argument] = [self._beat, _PROCESS_LIFE_MS, len(written), *writes, len(erased), *erased]
+        arguments: list[Argument] = [self._beat, self._serial + 1, _PROCESS_LIFE_MS]
+        arguments += [len(written), *writes, len(erased), *erased]
         arguments += [len(outbox), *(part for process, message in outbox for part in (process, encode(message)))]
         arguments += [len(lost), *(stream.id for stream in lost), BATCH_BYTES, _SYNC_BYTES, len(followed)]
         for stream in followed:
             if follower := stream.follower:
                 arguments += [stream.id, follower.cursor, int(not follower.blocked)]
         try:
-            was_known, rewinds, first_to_mourn, reads, messages = await self._link.run("sync", arguments)
+            last_serial, rewinds, first_to_mourn, reads, messages = await self._link.run("sync", arguments)
         except Unavailable:
-            self._erased = (erased + self._erased)[-100_000:]
+            self._erased = (erased + self._erased)[-_ERASURES_REMEMBERED:]
             self._on_outage()
             raise
 
         now = self._last_contact = monotonic()
         self._note_written(written, dict(rewinds))
-        if not was_known and self._beat > 1:
+        self._once_erased += erased
+        if last_serial < self._serial:
             self._on_forgotten(now)
+        self._serial += 1
         for stream, is_first in zip(lost, first_to_mourn, strict=True):
             if is_first:
                 self._on_lost(stream.route.name)
@@ -274,7 +286,10 @@ class RedisStore(MemoryStore):
                 hub.note_remote_readers(leading, wants_more=any(presence.wants_more for presence in present))
 
     def _on_forgotten(self, now: float) -> None:
+        """Redis has come back empty, or from an older snapshot."""
         self._link.epoch += 1
+        self._erased += self._once_erased
+        self._once_erased.clear()
         self._unsure_until = now + BENEFIT_OF_DOUBT_SECONDS
         for hub in self._by_id.values():
             self._copies.setdefault(hub, _Copy(events=hub.log.count)).state = None

@@ -11,14 +11,15 @@ from tests.harness.programs import accepts, free_port, program
 
 
 class RedisServer:
-    def __init__(self):
+    def __init__(self, folder):
+        self._folder = folder
         self.port = free_port()
         self.url = f"redis://127.0.0.1:{self.port}/0"
         self.client = Redis(port=self.port)
 
     async def start(self):
         options = ("--port", str(self.port), "--bind", "127.0.0.1", "--save", "", "--loglevel", "warning")
-        self._process = await asyncio.create_subprocess_exec(program("redis-server"), *options)
+        self._process = await asyncio.create_subprocess_exec(program("redis-server"), *options, cwd=self._folder)
         await until(lambda: accepts(self.port))
         return self
 

@@ -1,5 +1,5 @@
--- Put before every script. The keys, after the prefix; each expires:
---   process:P    string  exists while process P lives; counts its complete syncs
+-- Put before the other files, which become functions in `scripts`. The keys, after the prefix; each expires:
+--   process:P    hash    exists while process P lives; beat counts its complete syncs, and serial all
 --   inbox:P      list    messages for P
 --   stream:ID    hash    record, process, count, trimmed, ended (when it can no longer be found)
 --   log:ID       stream  batches of events; an entry's id is the number of its last event
@@ -7,7 +7,7 @@
 --   open:C, tokens:DAY:C  hash  each process's own count for caller C
 --   recent:C     zset    C's requests in the last minute
 local prefix, me = ARGV[1], ARGV[2]
-local position = 2
+local position, scripts = 2, {}
 
 local function take()
   position = position + 1

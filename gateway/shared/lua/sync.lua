@@ -1,7 +1,8 @@
 -- One round trip for all of a process's streams: write its own, read others', and swap messages.
-local beat, life_ms = take(), take()
-local was_known = is_alive(me)
-redis.call('SET', key('process', me), beat, 'PX', life_ms)
+local beat, serial, life_ms = take(), take(), take()
+local last_serial = tonumber(redis.call('HGET', key('process', me), 'serial') or 0)
+redis.call('HSET', key('process', me), 'beat', beat, 'serial', serial)
+redis.call('PEXPIRE', key('process', me), life_ms)
 
 local rewinds = {}
 for _ = 1, tonumber(take()) do
@@ -79,4 +80,4 @@ for i = 1, tonumber(take()) do
 end
 
 local messages = redis.call('LPOP', key('inbox', me), 10000) or {}
-return { was_known and 1 or 0, rewinds, first_to_mourn, reads, messages }
+return { last_serial, rewinds, first_to_mourn, reads, messages }
