@@ -3,6 +3,7 @@
 import argparse
 import os
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -29,11 +30,10 @@ def check(file: Path | None, flags: Flags) -> None:
 
 
 def serve(file: Path | None, flags: Flags) -> None:
-    source = process.Source(file, flags)
     if descriptors := os.environ.get(DESCRIPTORS):
-        process.run(lambda log: process.work(source, log, descriptors))
+        process.run(lambda log: process.work(log, descriptors))
     else:
-        process.run(lambda log: process.serve(source, log, banner.for_serve))
+        process.run(lambda log: process.serve(partial(load_settings, file, flags), log, banner.for_serve))
 
 
 def demo(flags: Flags) -> None:
@@ -41,8 +41,8 @@ def demo(flags: Flags) -> None:
         async with serve_fake_api() as url:
             own = {"routes": [{"name": "demo", "upstreams": [{"url": url}]}], "workers": 1}
             # Beats that come quickly enough to watch.
-            source = process.Source(None, flags | own, defaults={"stream": {"heartbeat": 2}})
-            await process.serve(source, log, banner.for_demo)
+            load = partial(load_settings, None, flags | own, defaults={"stream": {"heartbeat": 2}})
+            await process.serve(load, log, banner.for_demo)
 
     process.run(serve_demo)
 

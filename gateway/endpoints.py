@@ -45,8 +45,9 @@ class _Direct:
 class Admin:
     """The app of the admin port. The public one has its checks too."""
 
-    def __init__(self, scrape: Callable[[], Awaitable[bytes]]) -> None:
-        self.is_ready = True
+    def __init__(self, scrape: Callable[[], Awaitable[bytes]], is_serving: Callable[[], bool] = lambda: True) -> None:
+        self.is_draining = False
+        self._is_serving = is_serving
         self._scrape = scrape
         self.checks = [Route(f"{OWN_PREFIX}/health", self._health), Route(f"{OWN_PREFIX}/ready", self._ready)]
         self.app = Starlette(routes=[Route("/metrics", self._metrics), *self.checks])
@@ -55,8 +56,8 @@ class Admin:
         return JSONResponse({"status": "ok"}, headers=_NO_STORE)
 
     async def _ready(self, request: WebRequest) -> Response:
-        status, code = ("ready", 200) if self.is_ready else ("draining", 503)
-        return JSONResponse({"status": status}, code, headers=_NO_STORE)
+        status = "draining" if self.is_draining else "ready" if self._is_serving() else "starting"
+        return JSONResponse({"status": status}, 200 if status == "ready" else 503, headers=_NO_STORE)
 
     async def _metrics(self, request: WebRequest) -> Response:
         return Response(await self._scrape(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
@@ -82,7 +83,7 @@ class Endpoints:
         )
 
     def begin_draining(self) -> None:
-        self.admin.is_ready = False
+        self.admin.is_draining = True
         self._probes.stop_all()
 
     async def serve(self, request: Request, scope: Scope, receive: Receive) -> None:

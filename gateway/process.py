@@ -8,18 +8,15 @@ import resource
 import signal
 import socket
 import sys
-from collections.abc import Callable, Coroutine
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager, suppress
 from operator import attrgetter
-from pathlib import Path
 from typing import Any
 
 import uvloop
 
 from gateway.server import Server, running
 from gateway.settings import BadSettings, Settings
-from gateway.settings.loading import read_file, settings_from
 from gateway.telemetry.log import Log, LogHandler
 from gateway.workers import Channel, Supervisor, supervising
 
@@ -40,21 +37,6 @@ _NEED_A_RESTART = (
 _PUBLISH_SECONDS = 1
 
 
-@dataclass
-class Source:
-    """Where the settings come from."""
-
-    file: Path | None
-    flags: dict[str, Any]
-    defaults: dict[str, Any] | None = None
-
-    def read(self) -> str | None:
-        return read_file(self.file) if self.file else None
-
-    def settings(self, text: str | None) -> Settings:
-        return settings_from(self.file, text, self.flags, self.defaults)
-
-
 def run(main: Callable[[Log], Coroutine[Any, Any, None]]) -> None:
     _raise_file_limit()
     log = Log(sys.stdout.fileno())
@@ -66,9 +48,8 @@ def run(main: Callable[[Log], Coroutine[Any, Any, None]]) -> None:
         log.close()
 
 
-async def serve(source: Source, log: Log, describe: Callable[[Server | Supervisor], str]) -> None:
-    text = source.read()
-    settings = source.settings(text)
+async def serve(load: Callable[[], Settings], log: Log, describe: Callable[[Server | Supervisor], str]) -> None:
+    settings = load()
     stopping, loop = asyncio.Event(), asyncio.get_running_loop()
 
     def on_stop() -> None:
@@ -77,31 +58,32 @@ async def serve(source: Source, log: Log, describe: Callable[[Server | Superviso
         stopping.set()
 
     _calm_garbage_collector()
-    async with supervising(settings, text) if settings.workers > 1 else running(settings, log) as server:
+    async with supervising(settings) if settings.workers > 1 else running(settings, log) as server:
         loop.add_signal_handler(signal.SIGTERM, on_stop)
         loop.add_signal_handler(signal.SIGINT, on_stop)
-        loop.add_signal_handler(signal.SIGHUP, _reload, server, source)
+        loop.add_signal_handler(signal.SIGHUP, _reload, server, load)
         print(describe(server), file=sys.stderr, flush=True)
         await stopping.wait()
         await server.drain()
 
 
-async def work(source: Source, log: Log, descriptors: str) -> None:
+async def work(log: Log, descriptors: str) -> None:
     """As one of a supervisor's workers."""
     port, line = (socket.socket(fileno=int(number)) for number in descriptors.split())
     channel, stopping, loop = await Channel.over(line), asyncio.Event(), asyncio.get_running_loop()
     # An init system may signal every process. Only the supervisor counts signals.
     loop.add_signal_handler(signal.SIGTERM, stopping.set)
     loop.add_signal_handler(signal.SIGHUP, lambda: None)
-    word, text = await channel.receive()
+    word, settings = await channel.receive()
     if word != "settings":
         return
 
     async def obey() -> None:
         while (message := await channel.receive())[0] != "gone":
             match message:
-                case ("settings", text):
-                    server.reload(source.settings(text))
+                case ("settings", changed):
+                    with _keeping_old_settings():
+                        server.reload(changed)
                 case ("publish", _):
                     server.gateway.recorder.publish()
                     channel.send("published")
@@ -116,7 +98,7 @@ async def work(source: Source, log: Log, descriptors: str) -> None:
         server.gateway.recorder.publish()
 
     _calm_garbage_collector()
-    async with running(source.settings(text), log, port) as server:
+    async with running(settings, log, port) as server:
         obeying = asyncio.create_task(obey())
         publish()
         channel.send("serving")
@@ -125,17 +107,21 @@ async def work(source: Source, log: Log, descriptors: str) -> None:
         obeying.cancel()
 
 
-def _reload(server: Server | Supervisor, source: Source) -> None:
-    try:
-        text = source.read()
-        settings, old = source.settings(text), server.settings
+def _reload(server: Server | Supervisor, load: Callable[[], Settings]) -> None:
+    with _keeping_old_settings():
+        settings, old = load(), server.settings
         if changed := [name for name in _NEED_A_RESTART if attrgetter(name)(settings) != attrgetter(name)(old)]:
-            raise BadSettings(f"{source.file}: {', '.join(changed)}: a change needs a restart")
-        server.reload(settings, text)
+            raise BadSettings(f"{', '.join(changed)}: a change needs a restart")
+        server.reload(settings)
+        logger.info("Reloaded the settings.")
+
+
+@contextmanager
+def _keeping_old_settings() -> Iterator[None]:
+    try:
+        yield
     except BadSettings as error:
         logger.error("Keeping the old settings. %s", "; ".join(str(error).splitlines()))
-    else:
-        logger.info("Reloaded the settings.")
 
 
 def _stop_now(server: Server | Supervisor, log: Log) -> None:

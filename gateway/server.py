@@ -26,7 +26,7 @@ class Server:
     admin: Listener
     """For a worker, whose supervisor has the admin port, the public one again."""
 
-    def reload(self, settings: Settings, text: str | None = None) -> None:
+    def reload(self, settings: Settings) -> None:
         self.gateway.configure(settings)
         self.settings = settings
 

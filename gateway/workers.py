@@ -1,12 +1,12 @@
 """`workers = N`: a supervisor that owns both ports, and workers that accept from the public one.
 
-They talk in lines of JSON over a socket pair. Workers count into files, which outlive them.
+They talk in pickles over a socket pair of their own. Workers count into files, which outlive them.
 """
 
 import asyncio
-import json
 import logging
 import os
+import pickle
 import socket
 import sys
 import tempfile
@@ -27,7 +27,6 @@ DESCRIPTORS = "LLM_STREAM_GATEWAY_WORKER"
 
 _RESTART_SECONDS = 0.2
 _PUBLISH_SECONDS = 1
-_MAX_MESSAGE_BYTES = 64 * 1024 * 1024
 
 
 class Channel:
@@ -36,16 +35,18 @@ class Channel:
 
     @classmethod
     async def over(cls, sock: socket.socket) -> "Channel":
-        return cls(*await asyncio.open_unix_connection(sock=sock, limit=_MAX_MESSAGE_BYTES))
+        return cls(*await asyncio.open_unix_connection(sock=sock))
 
     def send(self, word: str, content: Any = None) -> None:
         if not self._writer.is_closing():
-            self._writer.write(json.dumps([word, content]).encode() + b"\n")
+            message = pickle.dumps((word, content))
+            self._writer.write(len(message).to_bytes(4) + message)
 
     async def receive(self) -> tuple[str, Any]:
         """The word is "gone" once the other side has."""
-        with suppress(OSError, ValueError):
-            word, content = json.loads(await self._reader.readline())
+        with suppress(OSError, EOFError):
+            size = int.from_bytes(await self._reader.readexactly(4))
+            word, content = pickle.loads(await self._reader.readexactly(size))
             return word, content
         return "gone", None
 
@@ -54,17 +55,15 @@ class Channel:
 
 
 class Supervisor:
-    def __init__(self, settings: Settings, text: str | None, public: Listener, admin: Listener, folder: str) -> None:
+    def __init__(self, settings: Settings, public: Listener, admin: Listener, folder: str) -> None:
         self.settings, self.public, self.admin = settings, public, admin
-        self.endpoints = Admin(self._scrape)
-        self._text = text  # A new worker gets the settings in force, not what the file holds by then.
+        self.endpoints = Admin(self._scrape, lambda: bool(self._serving))
         self._folder = folder
         self._channels: set[Channel] = set()
         self._serving: set[Channel] = set()
         self._unpublished: set[Channel] = set()
         self._scraping = asyncio.Lock()
         self._news = asyncio.Event()
-        self._is_draining = False
         self._keepers = [asyncio.create_task(self._keep_a_worker()) for _ in range(settings.workers)]
 
     async def started(self) -> None:
@@ -73,19 +72,18 @@ class Supervisor:
                 raise CannotListen("a worker could not start")
             await asyncio.sleep(0.02)
 
-    def reload(self, settings: Settings, text: str | None) -> None:
-        self._text = text
-        self._tell_all("settings", text)
+    def reload(self, settings: Settings) -> None:
+        self.settings = settings
+        self._tell_all("settings", settings)
 
     async def drain(self) -> None:
-        self._is_draining = True
-        self.endpoints.is_ready = False
+        self.endpoints.is_draining = True
         self.public.stop_accepting()  # Only our copy of the port.
         self._tell_all("drain")
         await asyncio.gather(*self._keepers)
 
     def stop_now(self) -> None:
-        self._is_draining = True
+        self.endpoints.is_draining = True
         self._tell_all("stop")
 
     def _tell_all(self, word: str, content: Any = None) -> None:
@@ -94,10 +92,10 @@ class Supervisor:
 
     async def _keep_a_worker(self) -> None:
         has_served = False
-        while not self._is_draining:
+        while not self.endpoints.is_draining:
             status, served = await self._run_worker()
             has_served |= served
-            if self._is_draining or not has_served:
+            if self.endpoints.is_draining or not has_served:
                 return
             logger.warning("A worker ended with status %d, and is replaced.", status)
             await asyncio.sleep(_RESTART_SECONDS)
@@ -106,7 +104,7 @@ class Supervisor:
         ours, theirs = socket.socketpair()
         channel, served = await Channel.over(ours), False
         self._channels.add(channel)
-        channel.send("settings", self._text)
+        channel.send("settings", self.settings)  # Those in force, not what the files hold by now.
         descriptors = (self.public.fileno(), theirs.fileno())
         environment = {DESCRIPTORS: "{} {}".format(*descriptors), "PROMETHEUS_MULTIPROC_DIR": self._folder}
         with theirs:
@@ -147,14 +145,14 @@ class Supervisor:
 
 
 @asynccontextmanager
-async def supervising(settings: Settings, text: str | None) -> AsyncIterator[Supervisor]:
+async def supervising(settings: Settings) -> AsyncIterator[Supervisor]:
     async with AsyncExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="gateway-metrics-"))
         public = Listener(settings.listen, "listen")
         stack.push_async_callback(public.close)
         admin = Listener(settings.admin_listen, "admin_listen")
         stack.push_async_callback(admin.close)
-        supervisor = Supervisor(settings, text, public, admin, folder)
+        supervisor = Supervisor(settings, public, admin, folder)
         stack.callback(supervisor.stop_now)
         await admin.start(supervisor.endpoints.app)
         await supervisor.started()

@@ -156,6 +156,8 @@ async def test_jwks_keys_are_cached_and_rotate(serve, upstream, new_upstream):
     ]
     publish(old, "RS256", "1")
     assert [await status(old, "RS256", {"kid": "1"}, sub=name) for name in "ab"] == [200, 200]
+    gateway.server.reload(gateway.server.settings)
+    assert await status(old, "RS256", {"kid": "1"}, sub="after a reload") == 200
     assert len(provider.requests) == 1
     publish(new, "ES256", "2")
     assert await status(new, "ES256", {"kid": "2"}) == 200

@@ -1,5 +1,6 @@
 """Workers, reloading and traces."""
 
+import os
 import signal
 import sys
 
@@ -11,6 +12,7 @@ from gateway.settings import BadSettings, load_settings
 from tests.harness import until
 from tests.harness.credentials import BACKEND, VARIABLES, bearer
 from tests.harness.events import DONE, HELLO, chunk
+from tests.harness.gateway import COMMAND, FREE_PORTS
 from tests.harness.programs import accepts, run
 from tests.harness.resuming import begin, status
 
@@ -105,6 +107,29 @@ async def test_sighup_reloads_with_no_stream_cut_and_a_bad_file_changes_nothing(
     assert await status(gateway.call(headers=bearer(VARIABLES["OTHER_KEY"]))) == 429
     exchange.send(DONE).end()
     assert await running.read_all() == HELLO + DONE
+
+
+async def test_a_new_worker_gets_the_keys_in_force_whatever_their_files_hold(launch, fake_api, tmp_path):
+    (tmp_path / "key").write_text("the-first-key")
+    auth = 'auth.keys = [{ name = "k", key_file = "key" }]'
+    (tmp_path / "gateway.toml").write_text(f'{auth}\n[[routes]]\nupstreams = [{{ url = "{fake_api}" }}]')
+    gateway = await launch("serve", "--config", tmp_path / "gateway.toml", env=TWO)
+    (tmp_path / "key").unlink()
+    for worker in psutil.Process(gateway.process.pid).children():
+        worker.kill()
+    await until(lambda: gateway.log_text().count("is replaced") == 2)
+    assert await status(gateway.call(headers=bearer("the-first-key"))) == 200
+
+
+async def test_mistyped_trace_variables_name_their_cause_and_no_credential(launch, upstream):
+    traced = {"OTEL_EXPORTER_OTLP_ENDPOINT": upstream.url, "OTEL_TRACES_EXPORTER": "OTLP"}
+    headers = {"OTEL_EXPORTER_OTLP_HEADERS": "Authorization: Bearer SECRET"}
+    gateway = await launch("serve", "--to", upstream.url, env=traced | headers)
+    await until(lambda: "name=value" in gateway.log_text())
+    assert "SECRET" not in gateway.log_text()
+    variables = os.environ | traced | {"OTEL_BSP_MAX_QUEUE_SIZE": "1"}
+    code, _, errors = await run(*COMMAND, "serve", "--to", upstream.url, *FREE_PORTS, env=variables)
+    assert (code, errors.startswith("gateway: OTEL_*: ")) == (2, True)
 
 
 async def test_a_stream_is_one_span_with_no_prompt_and_its_trace_goes_on(launch, upstream, new_upstream):

@@ -1,6 +1,5 @@
 """Callers prove themselves by a gateway key or a JWT."""
 
-import hashlib
 import time
 from urllib.parse import unquote_to_bytes
 
@@ -12,6 +11,7 @@ from gateway.downstream.request import Request
 from gateway.failures import Refusal
 from gateway.jsontext import as_object, as_text, loads
 from gateway.settings.access import AuthSettings, LimitSettings
+from gateway.settings.secrets import digest
 
 # Ours first, for a caller whose SDK fills the others with a provider's key.
 _HEADERS = (b"gateway-authorization", b"authorization", b"x-api-key", b"x-goog-api-key", b"api-key")
@@ -24,16 +24,18 @@ _HOW = "Send a gateway key or a token in a header, such as Authorization: Bearer
 
 
 class Authenticator:
-    def __init__(self, settings: AuthSettings, limits: LimitSettings, cors: Cors) -> None:
+    def __init__(
+        self, settings: AuthSettings, limits: LimitSettings, cors: Cors, previous: "Authenticator | None"
+    ) -> None:
         self._limits = limits
         self._cors = cors
-        self._tokens = Tokens(settings.jwt) if settings.jwt else None
+        self._tokens: Tokens | None = previous._tokens if previous else None
+        if not (self._tokens and self._tokens.settings == settings.jwt):  # Else a reload keeps the fetched keys.
+            self._tokens = Tokens(settings.jwt) if settings.jwt else None
         self._cookie = settings.jwt.cookie if settings.jwt else None
         # By digest, so that the time of a look-up tells nothing about a key.
         self._keys = {
-            _digest(key.read()): Caller(
-                "key", key.name, limits.model_copy(update=key.limits.model_dump(exclude_unset=True))
-            )
+            key.digest: Caller("key", key.name, limits.model_copy(update=key.limits.model_dump(exclude_unset=True)))
             for key in settings.keys
         }
 
@@ -63,7 +65,7 @@ class Authenticator:
     def withhold_keys(self, request: Request) -> None:
         """Where no credential is asked for, a gateway key that was sent all the same still goes no further."""
         for credential in _offered(request):
-            if _digest(credential) in self._keys:
+            if digest(credential) in self._keys:
                 _remove(request, credential)
         request.take_header(_HEADERS[0])
 
@@ -88,7 +90,7 @@ class Authenticator:
             await self._tokens.close()
 
     async def _check(self, credential: bytes) -> Caller | None:
-        if caller := self._keys.get(_digest(credential)):
+        if caller := self._keys.get(digest(credential)):
             return caller
         if self._tokens and credential.count(b".") == 2:
             return Caller("subject", await self._tokens.subject_of(credential), self._limits)
@@ -106,10 +108,6 @@ class Authenticator:
 
 def _offered(request: Request) -> list[bytes]:
     return [without_scheme(request.by_name[name]) for name in _HEADERS if name in request.by_name]
-
-
-def _digest(key: bytes) -> bytes:
-    return hashlib.sha256(key).digest()
 
 
 def _remove(request: Request, credential: bytes) -> None:

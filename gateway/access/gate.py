@@ -20,11 +20,12 @@ from gateway.telemetry.tally import Tally
 class Gate:
     def __init__(self, limiter: Limiter) -> None:
         self.limiter = limiter
+        self._auth: Authenticator | None = None
 
     def configure(self, settings: Settings) -> None:
         self.cors = Cors(settings.cors.origins)
         self._limits = settings.limits
-        self._auth = Authenticator(settings.auth, settings.limits, self.cors) if settings.auth else None
+        self._auth = Authenticator(settings.auth, settings.limits, self.cors, self._auth) if settings.auth else None
         self._has_anonymous_route = any(route.anonymous for route in settings.routes)
         self._has_limits = settings.has_limits
 

@@ -34,7 +34,7 @@ _REASONS: list[tuple[type[Exception], str, str]] = [
 
 class Tokens:
     def __init__(self, settings: JwtSettings) -> None:
-        self._settings = settings
+        self.settings = settings
         self._secret = secrets.from_variable(settings.secret_env) if settings.secret_env else None
         self._key_set = KeySet(settings.jwks_url) if settings.jwks_url else None
         self._verified: dict[bytes, tuple[str, float]] = {}
@@ -64,7 +64,7 @@ class Tokens:
         return subject
 
     def mint(self, subject: str, expires_at: int) -> str:
-        claims = {"sub": subject, "exp": expires_at, "aud": self._settings.audience, "iss": self._settings.issuer}
+        claims = {"sub": subject, "exp": expires_at, "aud": self.settings.audience, "iss": self.settings.issuer}
         return jwt.encode({name: value for name, value in claims.items() if value}, self._secret or b"", "HS256")
 
     async def close(self) -> None:
@@ -86,8 +86,8 @@ class Tokens:
                     token,
                     key,
                     algorithms,
-                    audience=self._settings.audience,
-                    issuer=self._settings.issuer,
+                    audience=self.settings.audience,
+                    issuer=self.settings.issuer,
                     # An issuer whose clock is a second ahead makes `iat` lie in the future.
                     options={"require": ["sub", "exp"], "verify_iat": False},
                 )

@@ -46,13 +46,19 @@ class KeySettings(Section):
     key_file: KeyFile | None = None
     limits: LimitSettings = LimitSettings()
 
-    def read(self) -> bytes:
-        return secrets.key_from_file(self.key_file) if self.key_file else secrets.key_from_variable(self.key_env or "")
+    _digest: bytes = b""
+
+    @property
+    def digest(self) -> bytes:
+        """Of the key as it was when the settings were read, whatever its file holds by now."""
+        return self._digest
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:
         if bool(self.key_env) == bool(self.key_file):
             raise ValueError("needs key_env or key_file")
+        key = secrets.key_from_file(self.key_file) if self.key_file else secrets.key_from_variable(self.key_env or "")
+        self._digest = secrets.digest(key)
         return self
 
 
@@ -79,7 +85,7 @@ class AuthSettings(Section):
     def _are_distinct(cls, keys: list[KeySettings]) -> list[KeySettings]:
         if len({key.name for key in keys}) < len(keys):
             raise ValueError("two keys have the same name")
-        if len({key.read() for key in keys}) < len(keys):
+        if len({key.digest for key in keys}) < len(keys):
             raise ValueError("two keys have the same value")
         return keys
 

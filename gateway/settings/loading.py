@@ -46,16 +46,12 @@ class _Source:
         return next((name for name in os.environ if wanted.startswith(f"{name.upper()}__")), "environment")
 
 
-def load_settings(file: Path | None = None, flags: Mapping[str, Any] | None = None) -> Settings:
-    return settings_from(file, read_file(file) if file else None, flags)
-
-
-def settings_from(
-    file: Path | None, text: str | None, flags: Mapping[str, Any] | None, defaults: Mapping[str, Any] | None = None
+def load_settings(
+    file: Path | None = None, flags: Mapping[str, Any] | None = None, defaults: Mapping[str, Any] | None = None
 ) -> Settings:
-    """Flags win over `GATEWAY_*` variables, and those over the file's `text`."""
+    """Flags win over `GATEWAY_*` variables, and those over the file."""
     try:
-        from_file = tomllib.loads(text or "")
+        from_file = tomllib.loads(_read_file(file) if file else "")
     except tomllib.TOMLDecodeError as error:
         raise BadSettings(f"{file}: not valid TOML: {error}") from None
     sources = [
@@ -76,7 +72,7 @@ def settings_from(
         config_folder.reset(token)
 
 
-def read_file(file: Path) -> str:
+def _read_file(file: Path) -> str:
     try:
         return file.read_text(encoding="utf-8-sig")
     except OSError as error:

@@ -1,5 +1,6 @@
 """Secrets come from variables and files. The settings hold only where they are."""
 
+import hashlib
 import os
 import re
 from pathlib import Path
@@ -26,6 +27,10 @@ def key_from_file(path: Path) -> bytes:
         return _as_key(path.read_text(encoding="utf-8-sig", errors="replace").strip())
     except OSError as error:
         raise ValueError(f"cannot read the file: {error.strerror}") from None
+
+
+def digest(key: bytes) -> bytes:
+    return hashlib.sha256(key).digest()
 
 
 def _as_key(text: str) -> bytes:

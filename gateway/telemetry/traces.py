@@ -1,5 +1,6 @@
 """One OpenTelemetry span for each stream. Imported only where the standard variables turn tracing on."""
 
+import logging
 import os
 from importlib.metadata import entry_points, version
 from time import monotonic, time_ns
@@ -24,12 +25,16 @@ class Traces:
         is_named = "OTEL_SERVICE_NAME" in os.environ or "service.name=" in os.environ.get(
             "OTEL_RESOURCE_ATTRIBUTES", ""
         )
-        self._provider = TracerProvider(resource=Resource.create({} if is_named else {"service.name": _NAME}))
-        for name in _exporter_names():
-            found = entry_points(group="opentelemetry_traces_exporter", name=name)
-            if not found:
-                raise BadSettings(f"OTEL_TRACES_EXPORTER: the exporter {name} is not installed")
-            self._provider.add_span_processor(BatchSpanProcessor(next(iter(found)).load()()))
+        logging.getLogger("opentelemetry.util.re").addFilter(_without_the_header)
+        try:
+            self._provider = TracerProvider(resource=Resource.create({} if is_named else {"service.name": _NAME}))
+            for name in _exporter_names():
+                found = entry_points(group="opentelemetry_traces_exporter", name=name)
+                if not found:
+                    raise BadSettings(f"OTEL_TRACES_EXPORTER: the exporter {name} is not installed")
+                self._provider.add_span_processor(BatchSpanProcessor(next(iter(found)).load()()))
+        except ValueError as error:
+            raise BadSettings(f"OTEL_*: {error}") from None
         self._tracer = self._provider.get_tracer(_NAME, version(_NAME))
         self._propagator = TraceContextTextMapPropagator()
         self._spans: dict[Tally, trace.Span] = {}
@@ -77,9 +82,15 @@ class Traces:
         self._provider.shutdown()
 
 
+def _without_the_header(record: logging.LogRecord) -> bool:
+    """The SDK quotes a header that it cannot read, and that is a credential."""
+    record.msg, record.args = "OTEL_EXPORTER_OTLP_HEADERS: one is ignored. Write name=value, URL-encoded.", ()
+    return True
+
+
 def _exporter_names() -> list[str]:
     variable = os.environ.get
     protocol = variable("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL") or variable("OTEL_EXPORTER_OTLP_PROTOCOL", "")
     otlp = "otlp_proto_grpc" if protocol.strip() == "grpc" else "otlp_proto_http"
-    names = [name.strip() for name in (variable("OTEL_TRACES_EXPORTER") or "otlp").split(",")]
+    names = [name.strip().lower() for name in (variable("OTEL_TRACES_EXPORTER") or "otlp").split(",")]
     return [otlp if name == "otlp" else name for name in names]
