@@ -39,6 +39,7 @@ _PUBLISH_SECONDS = 1
 
 def run(main: Callable[[Log], Coroutine[Any, Any, None]]) -> None:
     _raise_file_limit()
+    sys.setswitchinterval(0.001)  # How long a token may wait for a thread, such as a scrape's.
     log = Log(sys.stdout.fileno())
     logging.basicConfig(handlers=[LogHandler(log)], format="%(message)s")
     logging.getLogger("gateway").setLevel(logging.INFO)

@@ -6,7 +6,7 @@ from functools import partial
 
 from starlette.types import Receive
 
-from gateway import patience
+from gateway import offloading, patience
 from gateway.access import held_keys
 from gateway.access.gate import Gate, owner_of
 from gateway.dialects.generic import Generic
@@ -91,7 +91,7 @@ class Proxy:
 
         await body.read(request, receive)
         plain_body = await body.decoded(request)
-        peeked = peek(plain_body, request.header(b"content-type"))
+        peeked = await offloading.over(plain_body, lambda: peek(plain_body, request.header(b"content-type")))
         model = model_in_path(request.method, rest) or as_text(peeked.model) or None
         route = by_model(routes, model)
         tally.route = route.name
@@ -99,7 +99,7 @@ class Proxy:
         await self._check_access(request, route, rest)
         tally.caller = request.caller
         if route.holds_key:
-            held_keys.check_body(request, route, rest, plain_body, peeked)
+            await offloading.over(plain_body, lambda: held_keys.check_body(request, route, rest, plain_body, peeked))
         return Call(request, route, rest, body, peeked, model), plain_body
 
     async def _serve_comeback(self, request: Request, tally: Tally) -> bool:
@@ -146,7 +146,8 @@ class Proxy:
         patience.begin_admission()
         if wish := take_wish(call):
             call.resumable = True
-            claim = claim_for(call, wish.key, owner_of(request)) if wish.key else None
+            if wish.key:
+                claim = await offloading.over(plain_body, partial(claim_for, call, wish.key, owner_of(request)))
             if claim and await self._resumption.serve_repeat(request, wish, claim):
                 return False
         if claim is None and (key := request.header(b"idempotency-key")):

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from gateway.dialects import DIALECTS
 from gateway.failures import Refusal
 from gateway.inference import Purpose, purpose_of
+from gateway.relay.coalescing import Metronome
 from gateway.settings import RouteSettings
 from gateway.upstream.forwarding import Upstream, is_plain_path
 
@@ -22,6 +23,7 @@ class Route:
         self.name = settings.name
         self.prefix = settings.prefix.encode()
         self.stream = settings.stream
+        self.metronome = Metronome(self.stream.coalesce) if self.stream.coalesce else None
         self.resume = settings.resume
         self.dialect = DIALECTS.get(settings.dialect)
         self.done = settings.done.encode() if settings.done else None

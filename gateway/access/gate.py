@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from gateway import offloading
 from gateway.access import caller
 from gateway.access.auth import Authenticator
 from gateway.access.caller import Caller
@@ -56,10 +57,11 @@ class Gate:
             return None
         request = call.request
         who: Caller = request.caller or caller.anonymous(request.address, self._limits)
+        prompt = 0
+        if who.limits.tokens_per_day:
+            is_upload = is_form(request.header(b"content-type"))
+            prompt = await offloading.over(body, lambda: estimate_prompt(body, is_upload=is_upload))
         await self.limiter.admit(who)
-        if not who.limits.tokens_per_day:
-            return lambda tally: self.limiter.release(who, 0)
-        prompt = estimate_prompt(body, is_upload=is_form(request.header(b"content-type")))
         return lambda tally: self.limiter.release(who, tokens_to_charge(tally, prompt))
 
     async def close(self) -> None:

@@ -1,6 +1,6 @@
 """The UI message stream of Vercel's AI SDK, which an app sends to its own page."""
 
-from gateway.dialects.base import Dialect, Marks, Payload
+from gateway.dialects.base import Dialect, Payload
 from gateway.failures import Error
 from gateway.jsontext import as_text, dumps
 
@@ -9,7 +9,7 @@ class AiSdkUi(Dialect):
     name = "ai-sdk-ui"
     provider = "vercel.ai"
     response_header = (b"x-vercel-ai-ui-message-stream", b"v1")
-    marks = Marks(b"DONE", b"rror")
+    marks = r"\[DONE\]"
 
     def _is_error(self, payload: Payload) -> bool:
         return payload.get("type") == "error"

@@ -2,7 +2,7 @@
 
 import re
 
-from gateway.dialects.base import ERROR_TYPES, Dialect, Marks, Payload
+from gateway.dialects.base import ERROR_TYPES, Dialect, Payload
 from gateway.failures import Error
 from gateway.jsontext import as_object, as_text
 
@@ -16,7 +16,7 @@ class Anthropic(Dialect):
     api_path = re.compile(rb"/messages/count_tokens$")
     key_header = b"x-api-key"
     request_header = b"anthropic-version"
-    marks = Marks(b"message_", b"rror")
+    marks = "message_"
     # Unlike OpenAI's, Anthropic's `input_tokens` leaves cached tokens out.
     input_fields = ("input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens")
     output_fields = ("output_tokens",)

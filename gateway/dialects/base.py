@@ -3,11 +3,13 @@
 import re
 from collections.abc import Callable
 from enum import StrEnum
+from functools import cache
 from typing import Any, ClassVar
 
 from gateway.failures import Error, Failure, Outcome
 from gateway.headers import Headers
 from gateway.jsontext import NOT_JSON, as_object, as_objects, as_text, dumps, loads
+from gateway.scanning import searcher
 from gateway.sse.events import begins_like_events, closes_event, read_event
 from gateway.sse.framing import EventFramer, Framer
 
@@ -28,22 +30,6 @@ class HeartbeatStyle(StrEnum):
     LINE = "line"
     BLOCK = "block"
     EVENT = "event"
-
-
-class Marks:
-    """Patterns, each searched for by itself.
-
-    `re` finds one that starts with a literal ten times as fast as it finds an alternation.
-    """
-
-    def __init__(self, *patterns: bytes) -> None:
-        self._searches = [re.compile(pattern).search for pattern in patterns]
-
-    def found_in(self, block: bytes) -> bool:
-        for search in self._searches:  # noqa: SIM110  A generator would double the cost.
-            if search(block):
-                return True
-        return False
 
 
 class Dialect:
@@ -70,8 +56,10 @@ class Dialect:
     free_form: ClassVar[bool] = False
     """Nothing is known about its events, so any line may matter and comments are signs of life."""
 
-    marks: ClassVar[Marks]
-    """Found in every event that matters after the first token. No other event is parsed."""
+    marks: ClassVar[str]
+    """A pattern found in every event but an error that matters after the first token. No other is parsed."""
+    restates_usage: ClassVar[bool] = False
+    """Every event has the usage so far, so it is taken from the last."""
     input_fields: ClassVar[tuple[str, ...]] = ()
     output_fields: ClassVar[tuple[str, ...]] = ()
 
@@ -147,7 +135,7 @@ class Dialect:
         if not self.has_token:
             self.has_token = True
             self.first_text_bytes = len(as_text(content).encode(errors="replace"))
-            self.worth_reading = self.marks.found_in
+            self.worth_reading = _search_for(self.marks)
 
     def _on_usage(self, usage: object) -> None:
         if isinstance(usage, dict):
@@ -221,6 +209,11 @@ class Dialect:
     def error_afterword(self, error: Error) -> bytes:
         """Sent a moment after the frame, in a write of its own."""
         return b""
+
+
+@cache
+def _search_for(marks: str) -> Callable[[bytes], bool]:
+    return searcher(rf'{marks}|error"|event:\s*error')
 
 
 def is_whole_record(data: bytes) -> bool:

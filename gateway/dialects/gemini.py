@@ -2,7 +2,7 @@
 
 import re
 
-from gateway.dialects.base import Dialect, HeartbeatStyle, Marks, Payload
+from gateway.dialects.base import Dialect, HeartbeatStyle, Payload
 from gateway.failures import Error
 from gateway.jsontext import as_object, as_objects, dumps
 from gateway.sse.events import closes_event
@@ -26,8 +26,8 @@ class Gemini(Dialect):
     api_path = re.compile(rb":(?:generateContent|countTokens|embedContent|batchEmbedContents|predict)$")
     request_header = key_header = b"x-goog-api-key"
     takes_ids = False
-    # Every event restates the usage, and each holds many tokens, so all are read.
-    marks = Marks(b"")
+    marks = r'(?:finish|block)Reason"|index"\s*:\s*[1-9]'
+    restates_usage = True
     input_fields = ("promptTokenCount", "toolUsePromptTokenCount")
     output_fields = ("candidatesTokenCount", "thoughtsTokenCount")
 
@@ -48,6 +48,8 @@ class Gemini(Dialect):
                 self._on_token(token)
             index = str(candidate.get("index") or 0)
             finished[index] = bool(candidate.get("finishReason")) or finished.get(index, False)
+        if finished and "0" not in finished:
+            self.worth_reading = len  # No mark would show that candidate 0 has begun.
         if as_object(payload.get("promptFeedback")).get("blockReason"):
             self.complete = True
         elif finished:

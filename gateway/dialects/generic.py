@@ -1,8 +1,9 @@
 """Any other stream. Only a clean end, or the route's `done` line, says that it is whole."""
 
 import re
+from operator import not_
 
-from gateway.dialects.base import Dialect, Marks
+from gateway.dialects.base import Dialect
 from gateway.dialects.ollama import JsonLines
 from gateway.sse.events import BOM, read_event
 
@@ -16,7 +17,7 @@ class Generic(Dialect):
         if not self.has_token and self._holds_data(event):
             self.has_token, self.first_text_bytes = True, len(event)
             # The cheapest test that every spelling of the line passes; `read` then makes sure.
-            self.worth_reading = Marks(*[re.escape(_field(self.done)[1])] if self.done else []).found_in
+            self.worth_reading = re.compile(re.escape(_field(self.done)[1])).search if self.done else not_
         if self.done and _field(self.done) in map(_field, event.removeprefix(BOM).splitlines()):
             self.complete = True
 

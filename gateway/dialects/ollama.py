@@ -2,7 +2,7 @@
 
 import re
 
-from gateway.dialects.base import Dialect, HeartbeatStyle, Marks, Payload
+from gateway.dialects.base import Dialect, HeartbeatStyle, Payload
 from gateway.failures import Error
 from gateway.jsontext import as_object, dumps
 from gateway.sse.framing import LineFramer
@@ -39,7 +39,7 @@ class Ollama(JsonLines):
     provider = "ollama"
     stream_path = re.compile(rb"/api/(?:chat|generate)/?$")
     api_path = re.compile(rb"/api/(?:embed|tags|show|ps|pull|version)$")
-    marks = Marks(rb'done"\s*:\s*true', b"rror")
+    marks = r'done"\s*:\s*true'
     input_fields = ("prompt_eval_count",)
     output_fields = ("eval_count",)
 

@@ -2,7 +2,7 @@
 
 import re
 
-from gateway.dialects.base import Dialect, Marks, Payload
+from gateway.dialects.base import Dialect, Payload
 from gateway.failures import Failure, Outcome
 from gateway.jsontext import as_object, as_objects, as_text
 
@@ -15,8 +15,8 @@ class OpenAIChat(Dialect):
     provider = "openai"
     stream_path = re.compile(rb"/completions/?$")
     api_path = re.compile(rb"/embeddings/?$")
-    # A finish reason, usage, an index above 0, an error, or the end.
-    marks = Marks(rb'_(?:reason"\s*:\s*"[^"]|tokens")', rb'x"\s*:\s*[1-9]', b"rror", b"DONE")
+    # A finish reason, usage, an index above 0, or the end.
+    marks = r'_reason"\s*:\s*"[^"]|_tokens"|index"\s*:\s*[1-9]|\[DONE\]'
     input_fields = ("prompt_tokens",)
     output_fields = ("completion_tokens",)
 

@@ -2,7 +2,7 @@
 
 import re
 
-from gateway.dialects.base import Dialect, Marks, Payload
+from gateway.dialects.base import Dialect, Payload
 from gateway.failures import Error
 from gateway.jsontext import as_object, as_text, dumps
 
@@ -11,7 +11,7 @@ class OpenAIResponses(Dialect):
     name = "openai-responses"
     provider = "openai"
     stream_path = re.compile(rb"/responses(?:/[^/]+)?/?$")
-    marks = Marks(rb"\.(?:completed|incomplete|failed)", b"rror")
+    marks = r"response\.(?:completed|incomplete|failed)"
     input_fields = ("input_tokens",)
     output_fields = ("output_tokens",)
 

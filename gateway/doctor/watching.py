@@ -107,4 +107,4 @@ async def _read(response: httpx.Response, trace: Trace, start: float) -> None:
                 return
     trace.end = End.CLEAN
     if framer.held:
-        note(bytes(framer.held) + b"\n\n")
+        note(framer.held + b"\n\n")

@@ -1,6 +1,7 @@
 """Reading a request's body, within the limits for one and for all together."""
 
 import asyncio
+from io import BytesIO
 
 from starlette.types import Receive
 
@@ -27,35 +28,35 @@ class Body:
         budget = self._budget
         declared = int(request.header(b"content-length").lstrip(b"0") or 0)
         budget.check(declared, more=declared)
-        parts = []
+        arrived = BytesIO()  # It grows as they come, and gives up its bytes with no copy.
         more = True
         while more:
             message = await receive()
             if message["type"] == "http.disconnect":
                 raise CallerLeft
             part, more = message["body"], message["more_body"]
-            parts.append(part)
+            arrived.write(part)
             budget.check(self._size + len(part), more=len(part))
             self._charge(len(part))
-        self.data = b"".join(parts)
+        self.data = arrived.getvalue()
 
     async def decoded(self, request: Request) -> bytes:
         """Without its Content-Encoding, where that is one we know. From then on, the larger size counts."""
         decoder = decoder_for(request.header(b"content-encoding"))
         if decoder is None:
             return self.data
-        pieces, size = [], 0
+        plain = BytesIO()
         try:
-            for piece in decoder.pieces(self.data):
-                pieces.append(piece)
-                if (size := size + len(piece)) > self._size:
+            for count, piece in enumerate(decoder.pieces(self.data), 1):
+                plain.write(piece)
+                if (size := plain.tell()) > self._size:
                     self._budget.check(size, more=size - self._size, what="decoded request body")
                     self._charge(size - self._size)
-                if len(pieces) % 8 == 0:
+                if count % 8 == 0:
                     await asyncio.sleep(0)  # Live streams go first.
         except CorruptData:
             raise Refusal(400, "invalid_encoding", "The body does not match its Content-Encoding.") from None
-        return b"".join(pieces)
+        return plain.getvalue()
 
     def _charge(self, size: int) -> None:
         self._size += size

@@ -12,6 +12,7 @@ from starlette.types import ASGIApp
 from uvicorn.config import Config
 from uvicorn.server import ServerState
 
+from gateway.downstream.outbox import Outbox
 from gateway.downstream.protocol import GatewayProtocol
 from gateway.failures import Error
 from gateway.settings.values import Address
@@ -76,8 +77,9 @@ class Listener:
         )
         config.load()
         self._tick()
+        outbox = Outbox()
         self._server = await asyncio.get_running_loop().create_server(
-            lambda: GatewayProtocol(config, self._state, on_refusal), sock=self._socket, backlog=_BACKLOG
+            lambda: GatewayProtocol(config, self._state, outbox, on_refusal), sock=self._socket, backlog=_BACKLOG
         )
 
     def stop_accepting(self) -> None:

@@ -13,6 +13,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResp
 from uvicorn.server import ServerState
 
 from gateway.dialects import spoken_by_caller
+from gateway.downstream.outbox import Outbox
 from gateway.downstream.request import EXTENSION
 from gateway.downstream.response import Response, error_answer, status_line
 from gateway.failures import Error
@@ -48,8 +49,9 @@ class _Refused(Exception):
 
 
 class GatewayProtocol(HttpToolsProtocol):
-    def __init__(self, config: Config, state: ServerState, on_refusal: Callable[[Error], None]) -> None:
+    def __init__(self, config: Config, state: ServerState, outbox: Outbox, on_refusal: Callable[[Error], None]) -> None:
         super().__init__(config, state, {})
+        self.outbox = outbox
         self._on_refusal = on_refusal
         self._phase = _Phase.IDLE
         self._expires = monotonic() + HEAD_SECONDS

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 _STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}".encode() for status in HTTPStatus}
 # Told to wait longer, OpenAI's and Anthropic's SDKs may try again at once.
 _LONGEST_SDK_WAIT = 60
+_SMALL_BYTES = 16 * 1024
 
 
 def status_line(status: int) -> bytes:
@@ -56,12 +57,13 @@ class Response:
 
     __slots__ = (
         "_chunked",
-        "_corked",
         "_cycle",
         "_finishing",
+        "_outbox",
         "_over",
         "_protocol",
         "_send",
+        "_unsent",
         "_watcher",
         "blocked",
         "decorate",
@@ -73,7 +75,8 @@ class Response:
         self._protocol = protocol
         self._cycle = cycle
         self._send: Callable[[bytes], None] = protocol.transport.write
-        self._corked: list[bytes] | None = None
+        self._outbox = protocol.outbox
+        self._unsent = b""
         self._watcher: Watcher | None = None
         self._over: asyncio.Future[None] = protocol.loop.create_future()
         self._chunked = self._finishing = False
@@ -117,16 +120,31 @@ class Response:
         if not cycle.keep_alive:
             added.append((b"connection", b"close"))
         # Whatever else is written in this turn of the loop shares the head's packet.
-        self._corked = [serialize(status_line(status), headers + added)]
-        self._send = _discard if bodiless else self._corked.append
-        self._protocol.loop.call_soon(self._uncork)
+        self._unsent = serialize(status_line(status), headers + added)
+        self._outbox.add(self._flush)
+        if bodiless:
+            self._flush()
+            self._send = _discard
 
     def write(self, data: bytes) -> None:
         """`data` must not be empty."""
-        try:  # noqa: SIM105  A context manager would cost more than the write.
-            self._send(b"%x\r\n%b\r\n" % (len(data), data) if self._chunked else data)
-        except RuntimeError:
-            pass  # uvloop's way of saying that the caller has left. `on_closed` follows.
+        size, outbox = len(data), self._outbox
+        if size > _SMALL_BYTES:
+            self._write_large(data)
+            return
+        if self._chunked:
+            data = b"%x\r\n%b\r\n" % (size, data)
+        if self._unsent:
+            self._unsent += data
+            if len(self._unsent) > _SMALL_BYTES:
+                self._flush()
+            return
+        self._unsent = data
+        if outbox.direct_writes:
+            outbox.direct_writes -= 1
+            self._flush()
+        else:
+            outbox.add(self._flush)
 
     def finish(self) -> None:
         """End cleanly, once the kernel has taken everything."""
@@ -135,7 +153,7 @@ class Response:
         if self._chunked:
             self._chunked = False
             self.write(b"0\r\n\r\n")
-        self._uncork()
+        self._flush()
         self._finishing = True
         if not self._protocol.transport.get_write_buffer_size():
             self.drained()
@@ -149,7 +167,7 @@ class Response:
     def cut(self) -> None:
         """Close with no ending, so that the caller's HTTP client reports a failure."""
         if not self._over.done():
-            self._uncork()
+            self._flush()
             self._protocol.transport.abort()
             self.lost()
 
@@ -162,7 +180,7 @@ class Response:
     def undelivered(self) -> int:
         """Bytes written that the caller's machine has not acknowledged. Outside Linux, only ours."""
         transport = self._protocol.transport
-        count = transport.get_write_buffer_size() + sum(map(len, self._corked or ()))
+        count = transport.get_write_buffer_size() + len(self._unsent)
         with suppress(OSError, ValueError, AttributeError):
             descriptor = transport.get_extra_info("socket").fileno()
             count += struct.unpack("i", fcntl.ioctl(descriptor, termios.TIOCOUTQ, bytes(4)))[0]
@@ -195,19 +213,25 @@ class Response:
 
     def _close(self) -> None:
         watcher, self._watcher = self._watcher, None
-        self._send, self._corked = _discard, None
+        self._send, self._unsent = _discard, b""
         self._over.set_result(None)
         if watcher:
             watcher.on_closed()
 
-    def _uncork(self) -> None:
-        corked, self._corked = self._corked, None
-        if corked:
-            transport = self._protocol.transport
-            if self._send is not _discard:
-                self._send = transport.write
-            if not transport.is_closing():
-                transport.write(b"".join(corked))
+    def _flush(self) -> None:
+        data, self._unsent = self._unsent, b""
+        try:  # noqa: SIM105  A context manager would cost more than the write.
+            self._send(data)
+        except RuntimeError:
+            pass  # uvloop's way of saying that the caller has left. `on_closed` follows.
+
+    def _write_large(self, data: bytes) -> None:
+        """With no copy."""
+        unsent, self._unsent = self._unsent, b""
+        parts = (unsent, b"%x\r\n" % len(data), data, b"\r\n") if self._chunked else (unsent, data)
+        if self._send is not _discard:
+            with suppress(RuntimeError):
+                self._protocol.transport.writelines(filter(None, parts))
 
     def _reset_on_close(self, reset: bool) -> None:
         with suppress(OSError, AttributeError):  # The caller may have left already.

@@ -15,12 +15,14 @@ from gateway.failover.anthropic_splicer import AnthropicSplicer
 from gateway.failover.chat_splicer import ChatSplicer
 from gateway.failover.echo import Restarted
 from gateway.failover.splicer import Splicer
+from gateway.failover.transcript import Transcript
 from gateway.failover.tries import Report, Tries, no_first_token
 from gateway.failures import Failure, Outcome
 from gateway.jsontext import as_object, dumps, loads
 from gateway.relay.attempt import Attempt
 from gateway.relay.call import Call
 from gateway.relay.seam import Feeder, Head, Receiver
+from gateway.scanning import LONG_BYTES
 from gateway.upstream.forwarding import Upstream
 
 SPLICERS: dict[type[Dialect], Callable[[], Splicer]] = {OpenAIChat: ChatSplicer, Anthropic: AnthropicSplicer}
@@ -38,6 +40,7 @@ class Continuation:
         self._report = report
         self._on_splice = on_splice
         self._splicer = SPLICERS[call.expected]()
+        self._transcript = Transcript()  # What the splicer has yet to hear of.
         self.dialect = call.follow(call.expected)
         self._is_watching = True
         self._tell_first_failure: Callable[[], None] | None = None
@@ -126,24 +129,42 @@ class Continuation:
     # The first answer
 
     def _watch(self, block: bytes, events: int) -> None:
+        if len(block) >= LONG_BYTES:  # No text comes in such pieces.
+            self._stop_watching()
+        elif not self.dialect.worth_reading(block):
+            self._transcript.add(block)
+        elif self._breaks_off_in(block):
+            return
+        self._ending = block[-3:]
+        self._receiver.write(block, events)
+
+    def _breaks_off_in(self, block: bytes) -> bool:
         start = 0
         for event in self.dialect.framer.split(block):
-            could_continue = self._may_continue()
-            self.dialect = read_with(self.dialect, event)
+            could_continue, had_token = self._may_continue(), self.dialect.has_token
+            if self.dialect.worth_reading(event):
+                self.dialect = read_with(self.dialect, event)
             if self.dialect.failure and could_continue:
                 if start:
                     self._pass_on(block[:start])
                 self._break_off(partial(self._tell_error_event, event))
-                return
+                return True
+            # How an answer begins mostly tells whether it can be continued, and so whether its body is needed.
+            (self._transcript.add if had_token else self._note)(event)
             if self.dialect.failure or self.dialect.free_form or not self._splicer.can_continue:
-                self._is_watching = False
-                self._call.body.release()
+                self._stop_watching()
                 break
+            start += len(event)
+        return False
+
+    def _note(self, block: bytes) -> None:
+        for event in self.dialect.framer.split(block):
             for data in data_values(event)[1]:
                 self._splicer.note(as_object(loads(data)))
-            start += len(event)
-        self._ending = block[-3:]
-        self._receiver.write(block, events)
+
+    def _stop_watching(self) -> None:
+        self._is_watching = False
+        self._call.body.release()
 
     def _may_continue(self) -> bool:
         dialect = self.dialect
@@ -151,8 +172,20 @@ class Continuation:
 
     def _break_off(self, tell_failure: Callable[[], None]) -> None:
         self._tell_first_failure = tell_failure
-        self._splicer.close_try(self.dialect)
-        self._ask(self._next_upstream() or self._upstream, prefill=True)
+        self.close()
+        self._receiver.note_life()
+        self._task = asyncio.create_task(self._look_back(tell_failure))
+
+    async def _look_back(self, tell_failure: Callable[[], None]) -> None:
+        for block in self._transcript.take():
+            self._note(block)
+            await asyncio.sleep(0)  # When an upstream dies, hundreds of answers are here at once.
+        self._task = None
+        if self._splicer.can_continue:
+            self._splicer.close_try(self.dialect)
+            self._ask(self._next_upstream() or self._upstream, prefill=True)
+        else:
+            tell_failure()
 
     def _tell_error_event(self, event: bytes) -> None:
         self._pass_on(event)

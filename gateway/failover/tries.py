@@ -16,6 +16,7 @@ from gateway.jsontext import NOT_JSON, as_object, loads
 from gateway.relay.attempt import Attempt
 from gateway.relay.call import Call
 from gateway.relay.seam import Head, Receiver
+from gateway.scanning import outline
 from gateway.upstream.forwarding import Upstream
 
 # A preamble can echo the instructions and tools. Past this, it goes out and the try is the last.
@@ -199,7 +200,7 @@ class Tries:
         return is_json and not self._call.api_path.endswith(b":streamGenerateContent")
 
     def _read(self, block: bytes) -> Verdict | None:
-        for event in self.dialect.framer.split(block):
+        for event in self.dialect.framer.split(outline(block)):
             dialect = self.dialect = read_with(self.dialect, event)
             if dialect.failure:
                 return verdict.on_error_event(event, held_key=self._holds_key)

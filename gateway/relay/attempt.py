@@ -8,6 +8,7 @@ from typing import cast
 
 import httpx
 
+from gateway import offloading
 from gateway.alarm import Alarm
 from gateway.compression import decoder_for
 from gateway.dialects.base import is_whole_record
@@ -15,6 +16,7 @@ from gateway.failures import Error, Failure, Outcome
 from gateway.headers import HOP_BY_HOP, Headers, end_to_end, joined, tokens
 from gateway.jsontext import dumps
 from gateway.relay.call import Call
+from gateway.relay.coalescing import Coalescer
 from gateway.relay.seam import Head, Receiver
 from gateway.sse.framing import Framer
 from gateway.upstream.body import Consumer, DecodedBody, Gatherer, PushBody, Valve
@@ -65,7 +67,7 @@ class Attempt:
         self._gathers_errors = gathers_errors or upstream.custody is not None
         self._call = call
         self._upstream = upstream
-        self._gatherer: Gatherer | None = None
+        self._gatherer: Gatherer | Coalescer | None = None
         self.receiver = receiver
         self._body: Valve | None = None
         self._framer: Framer | None = None
@@ -103,7 +105,7 @@ class Attempt:
         if self._alarm:
             self._alarm.close()
         framer, self._framer = self._framer, None
-        tail = bytes(framer.held) if framer and not framer.overflowed else b""
+        tail = framer.held if framer and not framer.overflowed else b""
         # Half a line is never sent, so it must not count as an ending either.
         return tail if tail and (at_clean_end or self.receiver.dialect.ends_in_whole_line(tail)) else b""
 
@@ -113,9 +115,8 @@ class Attempt:
         if upstream.model and call.is_inference:
             path = path_with_model(request.method, path, upstream.model)
             if call.is_readable:
-                body = body_with_model(
-                    body or await call.body.decoded(request), request.header(b"content-type"), upstream.model
-                )
+                plain, content_type = body or await call.body.decoded(request), request.header(b"content-type")
+                body = await offloading.over(plain, partial(body_with_model, plain, content_type, upstream.model))
         sent = call.body.release if releases_body else None
         return upstream.build_request(
             request,
@@ -164,6 +165,8 @@ class Attempt:
         consumer: Consumer = self
         if gathers:
             consumer = self._gatherer = Gatherer(partial(self._on_refusal, head))
+        elif head.dialect and self._call.route.metronome:
+            consumer = self._gatherer = Coalescer(self, body, self._call.route.metronome)
         if decoder:
             consumer = self._body = DecodedBody(body, decoder, consumer)
         if head.dialect and not named.get(b"content-type"):
@@ -193,20 +196,21 @@ class Attempt:
         else:
             self.receiver.start(Head(head.status, end_to_end(head.headers)))
 
-    def feed(self, data: bytes) -> None:
+    def feed(self, data: bytes) -> int:
         framer = self._framer
         if framer is None:
             self._feed_unframed(data)
-            return
+            return 0
         block, events = framer.feed(data)
         if block:
             self.receiver.write(block, events)
-        if framer.held and not self._is_closed:
+        if framer.held_bytes and not self._is_closed:
             if framer.overflowed:
                 limit = self._call.route.stream.max_event_bytes
                 cause = f"The upstream sent an event of over {limit} bytes (max_event_bytes)."
                 self.receiver.end(Failure(Outcome.EVENT_TOO_LARGE, cause), self.close())
             self._watch_lines(restart=bool(block))
+        return events
 
     def finish(self, clean: bool) -> None:
         if self._undecided:

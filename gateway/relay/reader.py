@@ -8,6 +8,7 @@ from gateway.dialects.base import Dialect, HeartbeatStyle
 from gateway.downstream.request import Request
 from gateway.failures import Outcome
 from gateway.relay.seam import Ending, Head, Source
+from gateway.scanning import outline
 from gateway.settings import StreamSettings
 from gateway.sse.events import BOM, carries_id, closes_event, with_id
 from gateway.telemetry.tally import Tally
@@ -103,7 +104,7 @@ class Reader:
         if self._just_beat and not (data := self._after_heartbeat(data)):
             return
         # After an id, the OpenAI SDK takes the blank line of a comment block for an event.
-        if self._watches_ids and carries_id(data):
+        if self._watches_ids and carries_id(outline(data)):
             self._watches_ids, self._style = False, HeartbeatStyle.LINE
         self._ending = data[-3:]
         self._last_write = monotonic()

@@ -14,6 +14,7 @@ from gateway.jsontext import loads
 from gateway.relay.attempt import stream_headers
 from gateway.relay.call import Call
 from gateway.relay.seam import Ending, Feeder, Head, Receiver, Sink
+from gateway.scanning import LONG_BYTES, outline
 from gateway.telemetry.tally import BYTES_PER_TOKEN, Tally
 
 # Usage can follow the ending, but an upstream that then just stays open must not hold the caller.
@@ -22,6 +23,7 @@ AFTER_ENDING_SECONDS = 10
 AFTER_ERROR_SECONDS = 1
 # An error's message, and the usage of a JSON answer, are found within this much of its end.
 _KEPT_BYTES = 32 * 1024
+_USAGE_BYTES = 2048
 
 _STOPPED_EARLY = Failure(Outcome.UPSTREAM_TRUNCATED, "The upstream stopped before the answer was complete.")
 
@@ -60,7 +62,7 @@ class Stream:
         self._on_end = on_end
         self._alarm = Alarm(self._on_alarm)
         self._head: Head | None = None
-        self._kept = b""
+        self._kept = b""  # The end of what has come.
         self._bytes = 0  # Since the first token.
         self._envelope = 0  # What surrounds the text in a token's event.
         self._relays_events = self._over = False
@@ -102,8 +104,8 @@ class Stream:
             self._write_plain(data)
             return
         now = monotonic()
-        tally = self.tally
-        self._bytes += len(data)
+        tally, size = self.tally, len(data)
+        self._bytes += size
         if events:
             gap = now - self._last_event
             if gap > tally.longest_gap and tally.events:
@@ -112,7 +114,8 @@ class Stream:
             tally.events += events
         elif self.dialect.free_form and not self.dialect.complete:
             self._last_sign = now
-        if self.dialect.worth_reading(data):
+        self._kept = data
+        if size >= LONG_BYTES or self.dialect.worth_reading(data):
             self._read_and_write(data, events)
         else:
             self._sink.write(data, events)
@@ -197,19 +200,21 @@ class Stream:
 
     def _read_and_write(self, block: bytes, events: int) -> None:
         """The slow way: before the first token, and around the ending."""
-        dialect, start = self.dialect, 0
-        pieces = dialect.framer.split(block)
-        for piece in pieces:
-            end = start + len(piece)
-            if len(pieces) == 1 or dialect.worth_reading(piece):
+        dialect, gist = self.dialect, outline(block)
+        pieces = dialect.framer.split(gist)
+        self._kept = gist
+        for index, piece in enumerate(pieces):
+            if dialect.worth_reading(piece):
                 dialect = self.dialect = read_with(dialect, piece)
                 if dialect.has_token and self.tally.first_token_at is None:
                     self.tally.first_token_at = monotonic()
-                    self._bytes, self._envelope = len(block) - start, len(piece) - dialect.first_text_bytes
+                    self._bytes = len(block) - sum(map(len, pieces[:index]))
+                    self._envelope = len(piece) - dialect.first_text_bytes
                 if dialect.failure and self._failed_at is None:
-                    self._write_around_failure(dialect.failure, block[:start], piece, block[end:])
+                    pieces = dialect.framer.split(block)
+                    before, after = b"".join(pieces[:index]), b"".join(pieces[index + 1 :])
+                    self._write_around_failure(dialect.failure, before, pieces[index], after)
                     return
-            start = end
         self._sink.write(block if self._failed_at is None else self._call.route.redacted(block), events)
 
     def _write_around_failure(self, failure: Failure, before: bytes, event: bytes, after: bytes) -> None:
@@ -262,6 +267,7 @@ class Stream:
     def _end_events(self, failure: Failure | None, tail: bytes) -> None:
         clean = failure is None
         if tail and self._failed_at is None:
+            self._kept += tail[-_KEPT_BYTES:]
             self.dialect = read_with(self.dialect, tail, is_tail=True)
         dialect = self.dialect
         if dialect.failure:
@@ -322,6 +328,8 @@ class Stream:
         """Every stream leaves through here, once."""
         if self._paused_at is not None:
             self._account_for_pause()
+        if self._relays_events and self.dialect.restates_usage:
+            self.dialect.read_answer_end(self._kept[-_USAGE_BYTES:])
         self._paused_at, self._kept, self._relays_events = None, b"", False
         self._alarm.close()
         self._call.body.release()

@@ -15,6 +15,7 @@ from gateway.resume.kept import LEFT_BEHIND, Claim, Follower
 from gateway.resume.log import Budget, EventLog
 from gateway.resume.stamping import numbered, stamp_plain
 from gateway.routing import Route
+from gateway.scanning import LONG_BYTES
 from gateway.sse.events import CR, is_plain_event
 
 _ABANDONED = Failure(Outcome.ABANDONED, "Nobody was reading, so the generation was stopped (grace).")
@@ -155,7 +156,7 @@ class Hub:
 
     def write(self, data: bytes, events: int) -> None:
         log = self.log
-        if self._stamps and is_plain_event(data) and CR not in data:
+        if self._stamps and len(data) < LONG_BYTES and is_plain_event(data) and CR not in data:
             data = stamp_plain(data, self.id, log.count + 1)
             log.append(data)
         elif not self.is_replayable:

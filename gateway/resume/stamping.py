@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from gateway.dialects.base import Dialect, is_whole_record
+from gateway.scanning import outline
 from gateway.sse.events import BOM, CR, closes_event, is_plain_event, read_event
 from gateway.sse.framing import EventFramer
 
@@ -12,7 +13,7 @@ def numbered(block: bytes, dialect: Dialect, stream_id: bytes, count: int) -> It
     for piece in dialect.framer.split(block):
         if dialect.framer is not EventFramer:
             yield piece.removesuffix(b"\n") + b"\n", not piece.isspace()
-        elif dialect.takes_ids and is_plain_event(piece) and CR not in piece:
+        elif dialect.takes_ids and is_plain_event(gist := outline(piece)) and CR not in gist:
             count += 1
             yield stamp_plain(piece, stream_id, count), True
         else:

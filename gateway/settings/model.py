@@ -76,6 +76,7 @@ class StreamSettings(Section):
     heartbeat_style: Annotated[HeartbeatStyle, one_of(*HeartbeatStyle)] = HeartbeatStyle.AUTO
     idle_timeout: Timeout = 600
     stall_timeout: Timeout = 300
+    coalesce: Duration = 0
     max_event_bytes: Size = 32 * MiB
 
 

@@ -2,46 +2,42 @@
 
 import re
 
+from gateway.scanning import outline, searcher
+
 BOM = b"\xef\xbb\xbf"
 CR, LF = 13, 10
 
 _DATA_LINE = re.compile(rb"^(?:\xef\xbb\xbf)?data(?::|$)", re.MULTILINE)
 _BEGINNINGS = (b"data:", b"event:", b"id:", b"retry:", b":")
 
-carries_id = re.compile(rb"id:(?<![^\r\n\xbf]id:)").search  # The literal first, which `re` finds fastest.
+carries_id = searcher(r"(?:^|[\r\n\xbf])id:")
 is_plain_event = re.compile(rb"(?:event:.*\n)?data:.*\n\n").fullmatch
 """One data line, perhaps with a name. To be sure, also check that there is no CR."""
 
 
-def _is_one_event(block: bytes) -> bool:
-    """At most two lines and a blank one. A search for one byte crosses megabytes in no time."""
-    if CR in block or not block.endswith(b"\n\n"):
-        return False
-    first, last = block.find(LF), block.rfind(LF, 0, -2)
-    return first > 0 and (last < 0 or first == last < len(block) - 3)
-
-
 def count_events(block: bytes) -> int:
     """How many of these whole events carry data. Comments and stray blank lines are not events."""
-    if _is_one_event(block) and block.startswith(b"data:", block.rfind(LF, 0, -2) + 1):
-        return 1
-    if CR in block:
-        block = block.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-    blank_lines = block.count(b"\n\n")
-    if block.endswith(b"\n\n") and block.count(b"\n\ndata:") + block.startswith(b"data:") == blank_lines:
-        return blank_lines
-    return sum(1 for event in block.split(b"\n\n") if b"\ndata:" in event or _DATA_LINE.search(event))
+    block = outline(block)
+    lines = block.splitlines() if CR in block else block.removesuffix(b"\n").split(b"\n")
+    # Most streams give every event as many lines, the last of them data. That is checked with no loop of ours.
+    if (events := lines.count(b"")) and (step := lines.index(b"") + 1) > 1 and events * step == len(lines):
+        last_lines = lines[step - 2 :: step]
+        if not any(lines[step - 1 :: step]) and min(last_lines) >= b"data:" and max(last_lines) < b"data;":
+            return events
+    return sum(1 for event in b"\n".join(lines).split(b"\n\n") if b"\ndata:" in event or _DATA_LINE.search(event))
 
 
 def split_events(block: bytes) -> list[bytes]:
-    """Cut after each blank line that closes something. The pieces add up to the block."""
-    if _is_one_event(block):
-        return [block]
-    if CR not in block and b"\n\n\n" not in block and not block.startswith(b"\n"):
-        *whole, rest = block.split(b"\n\n")
-        pieces = [event + b"\n\n" for event in whole]
-        return [*pieces, rest] if rest else pieces
-    pieces, lines = [], []
+    """Cut after each blank line. The pieces add up to the block."""
+    pieces = []
+    if CR not in block:
+        start = end = 0
+        while end := block.find(LF, end) + 1:  # A search for one byte crosses megabytes in no time.
+            if end - start == 1 or block[end - 2] == LF:
+                pieces.append(block[start:end])
+                start = end
+        return [*pieces, block[start:]] if start < len(block) else pieces
+    lines = []
     for line in block.splitlines(keepends=True):
         lines.append(line)
         if line[0] in (CR, LF):

@@ -2,21 +2,28 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from io import BytesIO
 
+from gateway.scanning import outline
 from gateway.sse.events import CR, LF, closes_event, count_events, is_plain_event, read_event, split_events
 
 NOTHING = (b"", 0)
 
 
 class Framer(ABC):
-    __slots__ = ("_max_event_bytes", "held", "overflowed")
+    __slots__ = ("_held", "_max_event_bytes", "held_bytes", "overflowed")
 
     def __init__(self, max_event_bytes: int) -> None:
         self._max_event_bytes = max_event_bytes
-        self.held = bytearray()
-        """The event that is not finished yet."""
+        self._held = BytesIO()  # Unlike a bytearray, it gives up its bytes with no copy.
+        self.held_bytes = 0
         self.overflowed = False
         """An event passed the limit. Those before it have been returned; feed no more."""
+
+    @property
+    def held(self) -> bytes:
+        """The event that is not finished yet."""
+        return self._held.getvalue()
 
     @abstractmethod
     def feed(self, data: bytes) -> tuple[bytes, int]:
@@ -49,23 +56,30 @@ class Framer(ABC):
         """Return what is held plus `data` up to `cut`, and hold the rest."""
         block = b""
         if cut > 0:
-            block = b"".join((self.held, data[:cut])) if self.held else data[:cut]
-            self.held.clear()
-            data = data[cut:]
-        self.held += data
+            block = data[:cut]
+            if self.held_bytes:
+                self._held.write(block)
+                block = self.held
+            self._hold(data[cut:])
+        else:
+            self.held_bytes += self._held.write(data)
         if len(block) > self._max_event_bytes:
             return self._before_oversized(block)
-        self.overflowed = len(self.held) > self._max_event_bytes
+        self.overflowed = self.held_bytes > self._max_event_bytes
         return block
+
+    def _hold(self, data: bytes) -> None:
+        self._held = BytesIO()
+        self.held_bytes = self._held.write(data)
 
     def _before_oversized(self, block: bytes) -> bytes:
         size = 0
         for event in self.split(block):
             if len(event) > self._max_event_bytes:
-                self.held[:0] = block[size:]
+                self._hold(block[size:] + self.held)
                 break
             size += len(event)
-        self.overflowed = len(self.held) > self._max_event_bytes
+        self.overflowed = self.held_bytes > self._max_event_bytes
         return block[:size]
 
 
@@ -83,23 +97,26 @@ class EventFramer(Framer):
 
     def __init__(self, max_event_bytes: int) -> None:
         super().__init__(max_event_bytes)
-        self._recent = b"\n\n"  # The last two bytes, since a blank line can span reads.
+        self._recent = b"\n\n"  # The last two bytes, since a blank line can span reads. This between events.
         self._lines_end = 0  # Where the last whole line in `held` ends.
         self._lines_seen = 0  # How far `release_lines` has already looked.
 
     def feed(self, data: bytes) -> tuple[bytes, int]:
-        # Nearly every read of a live model is exactly one event.
-        if self._recent == b"\n\n" and is_plain_event(data) and CR not in data and len(data) <= self._max_event_bytes:
-            return data, 1
+        if self._recent == b"\n\n" and len(data) <= self._max_event_bytes:
+            # Nearly every read of a live model is exactly one event.
+            if is_plain_event(data) and CR not in data:
+                return data, 1
+            if data.endswith((b"\n\n", b"\n\r\n")):
+                return data, count_events(data)
 
         lines_end = max(data.rfind(LF), data.rfind(CR)) + 1
         cut = self._last_event_end(data) if lines_end else 0
-        self._recent = (self._recent + data[-2:])[-2:]
+        self._recent = b"\n\n" if cut == len(data) and data[-1:] == b"\n" else (self._recent + data[-2:])[-2:]
         block = self._take(data, cut)
         if cut > 0:
             self._lines_end = self._lines_seen = 0
         if lines_end > cut:
-            self._lines_end = len(self.held) - (len(data) - lines_end)
+            self._lines_end = self.held_bytes - (len(data) - lines_end)
         return (block, count_events(block)) if block else NOTHING
 
     def _last_event_end(self, data: bytes) -> int:
@@ -119,7 +136,7 @@ class EventFramer(Framer):
 
         With `stands_alone`, only as far as the last data line whose value passes it.
         """
-        lines = bytes(self.held[self._lines_seen : self._lines_end]).splitlines(keepends=True)
+        lines = self.held[self._lines_seen : self._lines_end].splitlines(keepends=True)
         end = self._lines_end
         for line in reversed(lines):
             if stands_alone is None:
@@ -132,8 +149,8 @@ class EventFramer(Framer):
         else:
             self._lines_seen = self._lines_end
             return NOTHING
-        block = bytes(self.held[:end])
-        del self.held[:end]
+        block = self.held[:end]
+        self._hold(self.held[end:])
         self._lines_end = self._lines_seen = self._lines_end - end
         return block, len(read_event(block)[1])
 
@@ -158,10 +175,10 @@ class LineFramer(Framer):
 
     @staticmethod
     def count(block: bytes) -> int:
-        return len([line for line in block.split(b"\n") if line and not line.isspace()])
+        return len([line for line in outline(block).split(b"\n") if line and not line.isspace()])
 
     def feed(self, data: bytes) -> tuple[bytes, int]:
-        is_one_line = not self.held and data.find(LF) == len(data) - 1 and data.startswith(b"{")
+        is_one_line = not self.held_bytes and data.find(LF) == len(data) - 1 and data.startswith(b"{")
         if is_one_line and len(data) <= self._max_event_bytes:
             return data, 1
         block = self._take(data, data.rfind(LF) + 1)

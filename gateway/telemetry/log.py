@@ -30,7 +30,7 @@ class Log:
         self._colours = not os.environ.get("NO_COLOR")
         self._format = self._readable if os.isatty(descriptor) else _json
         self._waiting: deque[bytes] = deque()
-        self._closing = threading.Event()
+        self._closing, self._has_lines = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._write_batches, name="log", daemon=True)
         self._thread.start()
 
@@ -39,15 +39,21 @@ class Log:
             self.on_drop()
         else:
             self._waiting.append(self._format(level, message, fields))
+            if not self._has_lines.is_set():
+                self._has_lines.set()
 
     def close(self, wait: float = 1) -> None:
         self._closing.set()
+        self._has_lines.set()
         self._thread.join(wait)
 
     def _write_batches(self) -> None:
         closing = False
         while not closing:
-            closing = self._closing.wait(_BATCH_SECONDS)
+            self._has_lines.wait()
+            self._closing.wait(_BATCH_SECONDS)
+            self._has_lines.clear()
+            closing = self._closing.is_set()
             lines = b"".join([self._waiting.popleft() for _ in range(len(self._waiting))])
             start = 0
             while start < len(lines):

@@ -10,7 +10,7 @@ from gateway.compression import CorruptData, Decoder
 
 
 class Consumer(Protocol):
-    def feed(self, data: bytes) -> None: ...
+    def feed(self, data: bytes) -> object: ...
 
     def finish(self, clean: bool) -> None:
         """`clean` says that the body ended where its framing says that it ends."""
@@ -25,6 +25,13 @@ class Valve(Protocol):
         """Hang up at once. The consumer hears no more."""
 
 
+class Tap(Valve, Protocol):
+    def wake_at(self, waiting_bytes: int) -> None:
+        """Leave fewer bytes than this in the kernel until `read_now`. A close is noticed at once."""
+
+    def read_now(self) -> None: ...
+
+
 # What may arrive between the head and the moment that somebody takes the body.
 _BACKLOG_BYTES = 64 * 1024
 
@@ -32,13 +39,13 @@ _BACKLOG_BYTES = 64 * 1024
 class PushBody(httpx.AsyncByteStream):
     """Call `push_to` for the fast way, or iterate as with any httpx response."""
 
-    def __init__(self, connection: Valve) -> None:
-        self._connection: Valve | None = connection
+    def __init__(self, connection: Tap) -> None:
+        self._connection: Tap | None = connection
         self._backlog = bytearray()
         self._clean: bool | None = None
         self._consumer: Consumer | None = None
         self._arrived: asyncio.Event | None = None
-        self.feed: Callable[[bytes], None] = self._keep
+        self.feed: Callable[[bytes], object] = self._keep
 
     def push_to(self, consumer: Consumer) -> None:
         self._consumer, self.feed = consumer, consumer.feed
@@ -63,6 +70,14 @@ class PushBody(httpx.AsyncByteStream):
     def resume(self) -> None:
         if self._connection:
             self._connection.resume()
+
+    def wake_at(self, waiting_bytes: int) -> None:
+        if self._connection:
+            self._connection.wake_at(waiting_bytes)
+
+    def read_now(self) -> None:
+        if self._connection:
+            self._connection.read_now()
 
     def close(self) -> None:
         connection = self._connection

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import socket
 from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple, Protocol, cast
@@ -50,6 +51,7 @@ class Connection(asyncio.BufferedProtocol):
         self._sent: Callable[[], None] | None = None
         self._headers: Headers = []
         self._overhead = 0
+        self._wakes_at = 1
         self._head_only = self._ends_at_close = self._complete = self._reusable = False
 
     def send(
@@ -74,6 +76,15 @@ class Connection(asyncio.BufferedProtocol):
 
     def resume(self) -> None:
         self.transport.resume_reading()
+
+    def wake_at(self, waiting_bytes: int) -> None:
+        if waiting_bytes != self._wakes_at and not self.transport.is_closing():
+            self._wakes_at = waiting_bytes
+            with suppress(OSError):
+                self.transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, waiting_bytes)
+
+    def read_now(self) -> None:
+        self.transport._read_ready()  # type: ignore[attr-defined]  # asyncio has no public way.
 
     def close(self) -> None:
         self._body = self._answer = None
@@ -170,6 +181,7 @@ class Connection(asyncio.BufferedProtocol):
         body, self._body = self._body, None
         if body and self._reusable and not (self.transport.is_closing() or self._sent):
             self.resume()
+            self.wake_at(1)
             self._pool.keep(self)
         else:
             self.close()

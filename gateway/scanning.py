@@ -1,0 +1,36 @@
+"""Searching bytes faster than `re` can: once for every event, and through megabytes."""
+
+from collections.abc import Callable
+
+from pydantic_core import SchemaValidator, core_schema
+
+LONG_BYTES = 512 * 1024
+"""Twice the largest read, so that a block this long holds a long event."""
+
+# Small enough to stay in the processor's cache while it is searched for each separator.
+_RUN_BYTES = 64 * 1024
+_SEPARATORS = b'"\\,\n\r'
+# Room for the rest of an escape, or the start of a line.
+_KEPT_BYTES = 16
+
+
+def searcher(pattern: str) -> Callable[[bytes], bool]:
+    """Whether an ASCII pattern occurs. pydantic-core has Rust's regex, which tries many literals in one pass."""
+    occurs = SchemaValidator(core_schema.str_schema(pattern=pattern, regex_engine="rust-regex")).isinstance_python
+
+    def occurs_in(data: bytes) -> bool:
+        return occurs(data if data.isascii() else data.decode("latin-1"))  # It refuses what is not UTF-8.
+
+    return occurs_in
+
+
+def outline(block: bytes) -> bytes:
+    """The same lines and the same JSON, but with long runs such as base64 cut short."""
+    if len(block) < LONG_BYTES:
+        return block
+    parts = []
+    for start in range(0, len(block), _RUN_BYTES):
+        end = start + _RUN_BYTES
+        is_plain = end < len(block) and all(block.find(byte, start, end) < 0 for byte in _SEPARATORS)
+        parts.append(block[start : start + _KEPT_BYTES if is_plain else end])
+    return b"".join(parts)
