@@ -5,11 +5,13 @@ import shlex
 
 import httpx
 
-from gateway.access.tokens import SAFE_SECRET_BYTES
 from gateway.proxy import streams_the_file_limit_allows
 from gateway.server import Server
 from gateway.settings import RouteSettings, Settings, secrets
 from gateway.workers import Supervisor
+
+# RFC 7518 asks for as many bits as the hash has.
+_SAFE_SECRET_BYTES = 32
 
 
 def routes(settings: Settings) -> list[str]:
@@ -54,8 +56,8 @@ def _page(server: Server | Supervisor, *advice: str) -> str:
     if (settings.max_streams or 0) > allowed:
         lines.append(f"  warning  the open-file limit (ulimit -n) allows only {allowed} of max_streams")
     jwt = settings.auth.jwt if settings.auth else None
-    if jwt and jwt.secret_env and len(secrets.from_variable(jwt.secret_env)) < SAFE_SECRET_BYTES:
-        lines.append(f"  warning  {jwt.secret_env} is under {SAFE_SECRET_BYTES} bytes, so a token can give it away")
+    if jwt and jwt.secret_env and len(secrets.from_variable(jwt.secret_env)) < _SAFE_SECRET_BYTES:
+        lines.append(f"  warning  {jwt.secret_env} is under {_SAFE_SECRET_BYTES} bytes, so a token can give it away")
     return "\n".join([*lines, "", "Try:", *(f"  {line}".rstrip() for line in advice), ""])
 
 

@@ -12,14 +12,18 @@ _RUN_BYTES = 64 * 1024
 _SEPARATORS = b'"\\,\n\r'
 # Room for the rest of an escape, or the start of a line.
 _KEPT_BYTES = 16
+_TO_ASCII = bytes(range(128)).ljust(256, b"\x7f")
 
 
 def searcher(pattern: str) -> Callable[[bytes], bool]:
-    """Whether an ASCII pattern occurs. pydantic-core has Rust's regex, which tries many literals in one pass."""
+    """Whether a pattern occurs. To it, every byte outside ASCII is 0x7f.
+
+    pydantic-core has Rust's regex, which tries many literals in one pass.
+    """
     occurs = SchemaValidator(core_schema.str_schema(pattern=pattern, regex_engine="rust-regex")).isinstance_python
 
     def occurs_in(data: bytes) -> bool:
-        return occurs(data if data.isascii() else data.decode("latin-1"))  # It refuses what is not UTF-8.
+        return occurs(data if data.isascii() else data.translate(_TO_ASCII))  # It refuses what is not UTF-8.
 
     return occurs_in
 

@@ -8,7 +8,8 @@ import brotli
 import pytest
 
 from gateway.compression import zstd
-from tests.harness.events import DONE, HELLO, STOP, chunk, last_error
+from tests.harness.events import DONE, HELLO, STOP, chunk, data, events_in, last_error
+from tests.harness.resuming import ON
 from tests.harness.wire import SSE
 
 
@@ -146,3 +147,48 @@ async def test_an_upstream_that_ends_its_body_by_closing(gateway, upstream):
     exchange.writer.write(b"HTTP/1.0 200 OK\r\ncontent-type: text/event-stream\r\n\r\ndata: a\n\n")
     exchange.drop()
     assert (await caller.read_all(), caller.ending) == (b"data: a\n\n", "clean")
+
+
+@pytest.mark.parametrize("headers", [{}, ON], ids=["plain", "resumable"])
+async def test_what_stands_between_two_long_runs_is_still_read(gateway, upstream, headers):
+    image = "A" * 700_000
+    choices = [{"delta": {"content": image}, "finish_reason": "stop"}]
+    long = data({"choices": choices, "usage": {"completion_tokens": 7}, "image": image})
+    caller = await gateway.call(headers=headers)
+    (await upstream.next()).start().send(HELLO, long + b": after\n\n").end()
+    assert [event[1] for event in events_in(await caller.read_all())] == [HELLO[6:-2], long[6:-2]]
+    [line] = await gateway.log_lines()
+    assert (line["outcome"], line["events"], line["output_tokens"]) == ("completed", 2, 7)
+
+
+async def test_an_error_behind_a_long_event_takes_the_place_of_ours(gateway, upstream, quick_cut):
+    body = HELLO + chunk("A" * 700_000) + data({"error": {"message": "no more"}})
+    caller = await gateway.call()
+    (await upstream.next()).start().send(body).end()
+    assert (await caller.read_all(), caller.ending) == (body, "cut")
+
+
+async def test_an_ending_counts_although_its_text_is_not_utf8(gateway, upstream):
+    caller = await gateway.call()
+    (await upstream.next()).start().send(HELLO, chunk("好", finish="stop").replace(b"\xbd", b"")).end()
+    await caller.read_all()
+    assert await gateway.outcomes() == {"completed": 1}
+
+
+async def test_gemini_is_charged_its_latest_usage_when_the_caller_leaves(gateway, upstream):
+    caller = await gateway.call("/v1beta/models/m:streamGenerateContent?alt=sse")
+    exchange = (await upstream.next()).start()
+    for count in (3, 8):
+        usage = {"promptTokenCount": 2, "candidatesTokenCount": count}
+        exchange.send(data({"candidates": [{"content": {"parts": [{"text": "a"}]}}], "usageMetadata": usage}))
+        await caller.read()
+    caller.close()
+    [line] = await gateway.log_lines()
+    assert (line["input_tokens"], line["output_tokens"]) == (2, 8)
+
+
+async def test_a_long_event_may_have_many_lines(gateway, upstream):
+    body = b"data: a line\n" * 100_000 + b"\n"
+    caller = await gateway.call("/events", headers=ON)
+    (await upstream.next()).start().send(body).end()
+    assert (await caller.read_all()).startswith(body[:-1] + b"id: ")

@@ -1,10 +1,10 @@
 """The admit phase: who is calling, and whether they may."""
 
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from gateway import offloading
 from gateway.access import caller
-from gateway.access.auth import Authenticator
 from gateway.access.caller import Caller
 from gateway.access.cors import Cors
 from gateway.access.credentials import fingerprint
@@ -17,6 +17,9 @@ from gateway.relay.call import Call
 from gateway.settings import Settings
 from gateway.telemetry.tally import Tally
 
+if TYPE_CHECKING:
+    from gateway.access.auth import Authenticator
+
 
 class Gate:
     def __init__(self, limiter: Limiter) -> None:
@@ -26,7 +29,11 @@ class Gate:
     def configure(self, settings: Settings) -> None:
         self.cors = Cors(settings.cors.origins)
         self._limits = settings.limits
-        self._auth = Authenticator(settings.auth, settings.limits, self.cors, self._auth) if settings.auth else None
+        previous, self._auth = self._auth, None
+        if settings.auth:
+            from gateway.access.auth import Authenticator  # Its cryptography takes a tenth of the start-up.
+
+            self._auth = Authenticator(settings.auth, settings.limits, self.cors, previous)
         self._has_anonymous_route = any(route.anonymous for route in settings.routes)
         self._has_limits = settings.has_limits
 

@@ -19,6 +19,7 @@ _MEDIA_BYTES = 1000 * BYTES_PER_TOKEN
 _BYTES_PER_UPLOAD_TOKEN = 200
 _MEDIA_STARTS = (re.compile(rb";base64,"), re.compile(rb'"data"\s*:\s*"'), re.compile(rb'"images"\s*:\s*\[\s*"'))
 _BASE64 = f"{string.ascii_letters}{string.digits}+/=-_".encode()
+_looks_encoded = re.compile(b"[%b]{64}" % re.escape(_BASE64)).match
 _MAX_MEDIA = 1000
 
 
@@ -110,7 +111,9 @@ def estimate_prompt(body: bytes, *, is_upload: bool) -> int:
     if is_upload:
         return len(body) // _BYTES_PER_UPLOAD_TOKEN + 1
     media: dict[int, int] = {}  # By where each ends, so that none counts twice.
-    for marker in _MEDIA_STARTS if len(body) > _MEDIA_BYTES else ():
+    # Any media would cover one of these places, and text seldom does.
+    may_have_media = any(_looks_encoded(body, place) for place in range(0, len(body), _MEDIA_BYTES // 2))
+    for marker in _MEDIA_STARTS if may_have_media else ():
         end = 0
         for _ in range(_MAX_MEDIA):
             if not (found := marker.search(body, end)) or (end := body.find(b'"', found.end())) < 0:

@@ -13,8 +13,6 @@ from gateway.settings import secrets
 from gateway.settings.access import JwtSettings
 
 MAX_SUBJECT_LENGTH = 256
-# RFC 7518 asks for as many bits as the hash has.
-SAFE_SECRET_BYTES = 32
 
 _SHARED_SECRET_ALGORITHMS = ["HS256", "HS384", "HS512"]
 _RSA_ALGORITHMS = ["RS256", "RS384", "RS512", "PS256", "PS384", "PS512"]

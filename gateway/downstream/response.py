@@ -121,9 +121,9 @@ class Response:
             added.append((b"connection", b"close"))
         # Whatever else is written in this turn of the loop shares the head's packet.
         self._unsent = serialize(status_line(status), headers + added)
-        self._outbox.add(self._flush)
+        self._outbox.add(self)
         if bodiless:
-            self._flush()
+            self.flush()
             self._send = _discard
 
     def write(self, data: bytes) -> None:
@@ -137,14 +137,23 @@ class Response:
         if self._unsent:
             self._unsent += data
             if len(self._unsent) > _SMALL_BYTES:
-                self._flush()
+                self.flush()
             return
         self._unsent = data
-        if outbox.direct_writes:
+        if outbox.due:
+            outbox.due.append(self)
+        elif outbox.direct_writes:
             outbox.direct_writes -= 1
-            self._flush()
+            self.flush()
         else:
-            outbox.add(self._flush)
+            outbox.add(self)
+
+    def flush(self) -> None:
+        data, self._unsent = self._unsent, b""
+        try:  # noqa: SIM105  A context manager would cost more than the write.
+            self._send(data)
+        except RuntimeError:
+            pass  # uvloop's way of saying that the caller has left. `on_closed` follows.
 
     def finish(self) -> None:
         """End cleanly, once the kernel has taken everything."""
@@ -153,7 +162,7 @@ class Response:
         if self._chunked:
             self._chunked = False
             self.write(b"0\r\n\r\n")
-        self._flush()
+        self.flush()
         self._finishing = True
         if not self._protocol.transport.get_write_buffer_size():
             self.drained()
@@ -167,7 +176,7 @@ class Response:
     def cut(self) -> None:
         """Close with no ending, so that the caller's HTTP client reports a failure."""
         if not self._over.done():
-            self._flush()
+            self.flush()
             self._protocol.transport.abort()
             self.lost()
 
@@ -217,13 +226,6 @@ class Response:
         self._over.set_result(None)
         if watcher:
             watcher.on_closed()
-
-    def _flush(self) -> None:
-        data, self._unsent = self._unsent, b""
-        try:  # noqa: SIM105  A context manager would cost more than the write.
-            self._send(data)
-        except RuntimeError:
-            pass  # uvloop's way of saying that the caller has left. `on_closed` follows.
 
     def _write_large(self, data: bytes) -> None:
         """With no copy."""

@@ -18,6 +18,8 @@ from gateway.jsontext import dumps
 from gateway.relay.call import Call
 from gateway.relay.coalescing import Coalescer
 from gateway.relay.seam import Head, Receiver
+from gateway.scanning import LONG_BYTES
+from gateway.sse.events import LF
 from gateway.sse.framing import Framer
 from gateway.upstream.body import Consumer, DecodedBody, Gatherer, PushBody, Valve
 from gateway.upstream.forwarding import Upstream
@@ -196,11 +198,14 @@ class Attempt:
         else:
             self.receiver.start(Head(head.status, end_to_end(head.headers)))
 
-    def feed(self, data: bytes) -> int:
+    def feed(self, data: bytes, may_cut: bool = True) -> int:
         framer = self._framer
         if framer is None:
             self._feed_unframed(data)
             return 0
+        if framer.held_bytes >= LONG_BYTES and may_cut and (end := _end_of_line(data)) < len(data):
+            # A long event goes on by itself, so that no later stage copies it to set it apart.
+            return self.feed(data[:end]) + (0 if self._is_closed else self.feed(data[end:], may_cut=False))
         block, events = framer.feed(data)
         if block:
             self.receiver.write(block, events)
@@ -279,6 +284,12 @@ def stream_headers(headers: Headers) -> Headers:
         (b"cache-control", b", ".join((b"no-cache, no-transform", *stricter))),
         (b"x-accel-buffering", b"no"),
     ]
+
+
+def _end_of_line(data: bytes) -> int:
+    """Where the first line ends, with the blank line after it if there is one."""
+    end = data.find(LF) + 1 or len(data)
+    return end + data.startswith(b"\n", end) + 2 * data.startswith(b"\r\n", end)
 
 
 def _without(headers: Headers, *names: bytes) -> Headers:

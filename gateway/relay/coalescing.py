@@ -62,7 +62,7 @@ class Coalescer:
         self._tap = tap
         self._metronome = metronome
         self._held = b""
-        self._last_event = 0.0
+        self._last_event = -math.inf
         self._ticks_left = 0  # 0 while the stream is not fast.
 
     def feed(self, data: bytes) -> None:

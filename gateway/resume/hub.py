@@ -13,7 +13,7 @@ from gateway.relay.seam import Ending, Head
 from gateway.relay.stream import Stream
 from gateway.resume.kept import LEFT_BEHIND, Claim, Follower
 from gateway.resume.log import Budget, EventLog
-from gateway.resume.stamping import numbered, stamp_plain
+from gateway.resume.stamping import numbered, stamp_all_plain, stamp_plain
 from gateway.routing import Route
 from gateway.scanning import LONG_BYTES
 from gateway.sse.events import CR, is_plain_event
@@ -156,14 +156,14 @@ class Hub:
 
     def write(self, data: bytes, events: int) -> None:
         log = self.log
-        if self._stamps and len(data) < LONG_BYTES and is_plain_event(data) and CR not in data:
+        if self._stamps and events == 1 and len(data) < LONG_BYTES and is_plain_event(data) and CR not in data:
             data = stamp_plain(data, self.id, log.count + 1)
             log.append(data)
         elif not self.is_replayable:
             for follower in list(self._followers):
                 follower.reader.write(data, events)
             return
-        elif not (data := self._log_all(data)):
+        elif not (data := b"".join(self._log_all(data))):
             return
         for follower in tuple(self._level):
             follower.reader.write(data, events)
@@ -193,14 +193,17 @@ class Hub:
         theirs = [header for header in head.headers if not header[0].startswith(b"gateway-")]
         return head._replace(headers=theirs + ours, resumable=True)
 
-    def _log_all(self, block: bytes) -> bytes:
+    def _log_all(self, block: bytes) -> list[bytes]:
+        if self._stamps and (events := stamp_all_plain(block, self.id, self.log.count)):
+            self.log.extend(events)
+            return events
         pieces = []
         dialect = self.stream.dialect if self.stream else self._dialect
         for piece, is_event in numbered(block, dialect, self.id, self.log.count):
             pieces.append(piece)
             if is_event:
                 self.log.append(piece)
-        return b"".join(pieces)
+        return pieces
 
     # From the Followers
 

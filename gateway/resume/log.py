@@ -56,6 +56,11 @@ class EventLog:
         self.size += size
         self._budget.used += size
 
+    def extend(self, events: list[bytes]) -> None:
+        self._events += events
+        self.count += len(events)
+        self.charge(_size_of(events))
+
     def charge(self, size: int) -> None:
         self.size += size
         self._budget.used += size
@@ -98,7 +103,7 @@ class EventLog:
                 after = self.count - waiting
                 self._segments.append(_Segment(after, after + len(batch), packed))
                 del self._events[: len(batch)]
-                self.charge(len(packed) + _SEGMENT_OVERHEAD - sum(map(len, batch)) - len(batch) * _EVENT_OVERHEAD)
+                self.charge(len(packed) + _SEGMENT_OVERHEAD - _size_of(batch))
             await asyncio.sleep(0)
 
     def _batch(self, start: int) -> list[bytes]:
@@ -109,3 +114,7 @@ class EventLog:
             size += len(events[end])
             end += 1
         return events[start:end]
+
+
+def _size_of(events: list[bytes]) -> int:
+    return sum(map(len, events)) + len(events) * _EVENT_OVERHEAD

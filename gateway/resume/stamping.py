@@ -1,11 +1,14 @@
 """Giving events their ids, in a form that every client survives."""
 
+import re
 from collections.abc import Iterator
 
 from gateway.dialects.base import Dialect, is_whole_record
-from gateway.scanning import outline
-from gateway.sse.events import BOM, CR, closes_event, is_plain_event, read_event
+from gateway.scanning import LONG_BYTES, outline
+from gateway.sse.events import BOM, CR, PLAIN_EVENT, closes_event, is_plain_event, read_event
 from gateway.sse.framing import EventFramer
+
+_plain_events = re.compile(b"^" + PLAIN_EVENT, re.MULTILINE).findall
 
 
 def numbered(block: bytes, dialect: Dialect, stream_id: bytes, count: int) -> Iterator[tuple[bytes, bool]]:
@@ -15,7 +18,7 @@ def numbered(block: bytes, dialect: Dialect, stream_id: bytes, count: int) -> It
             yield piece.removesuffix(b"\n") + b"\n", not piece.isspace()
         elif dialect.takes_ids and is_plain_event(gist := outline(piece)) and CR not in gist:
             count += 1
-            yield stamp_plain(piece, stream_id, count), True
+            yield b"".join((memoryview(piece)[:-1], stamp_plain(b"\n", stream_id, count))), True  # One copy.
         else:
             line_end = b"\r\n" if b"\r\n" in piece else b"\n"
             for lines in _line_groups(piece):
@@ -27,6 +30,16 @@ def numbered(block: bytes, dialect: Dialect, stream_id: bytes, count: int) -> It
                 if is_event or not dialect.takes_ids:
                     lines.append(b"")
                 yield line_end.join([*lines, b""]), is_event
+
+
+def stamp_all_plain(block: bytes, stream_id: bytes, count: int) -> list[bytes] | None:
+    """The quick way for a block of nothing but plain events. None for any other."""
+    if len(block) >= LONG_BYTES or CR in block:
+        return None
+    events = _plain_events(block)
+    if sum(map(len, events)) != len(block):
+        return None
+    return [stamp_plain(event, stream_id, number) for number, event in enumerate(events, count + 1)]
 
 
 def stamp_plain(event: bytes, stream_id: bytes, number: int) -> bytes:

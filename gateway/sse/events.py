@@ -10,9 +10,10 @@ CR, LF = 13, 10
 _DATA_LINE = re.compile(rb"^(?:\xef\xbb\xbf)?data(?::|$)", re.MULTILINE)
 _BEGINNINGS = (b"data:", b"event:", b"id:", b"retry:", b":")
 
-carries_id = searcher(r"(?:^|[\r\n\xbf])id:")
-is_plain_event = re.compile(rb"(?:event:.*\n)?data:.*\n\n").fullmatch
+carries_id = searcher(r"(?:^\x7f*|[\r\n])id:")  # Also behind a BOM.
+PLAIN_EVENT = rb"(?:event:.*+\n)?data:.*+\n\n"
 """One data line, perhaps with a name. To be sure, also check that there is no CR."""
+is_plain_event = re.compile(PLAIN_EVENT).fullmatch
 
 
 def count_events(block: bytes) -> int:
