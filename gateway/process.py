@@ -1,7 +1,6 @@
 """Running a server as a process: its limits, its logging and its signals."""
 
 import asyncio
-import gc
 import logging
 import os
 import resource
@@ -15,6 +14,7 @@ from typing import Any
 
 import uvloop
 
+from gateway import memory
 from gateway.server import Server, running
 from gateway.settings import BadSettings, Settings
 from gateway.telemetry.log import Log, LogHandler
@@ -43,8 +43,15 @@ def run(main: Callable[[Log], Coroutine[Any, Any, None]]) -> None:
     log = Log(sys.stdout.fileno())
     logging.basicConfig(handlers=[LogHandler(log)], format="%(message)s")
     logging.getLogger("gateway").setLevel(logging.INFO)
+    memory.calm_garbage_collector()
+
+    async def main_and_upkeep() -> None:
+        trimming = asyncio.create_task(memory.trim_when_quiet())
+        await main(log)
+        trimming.cancel()
+
     try:
-        uvloop.run(main(log))
+        uvloop.run(main_and_upkeep())
     finally:
         log.close()
 
@@ -58,7 +65,6 @@ async def serve(load: Callable[[], Settings], log: Log, describe: Callable[[Serv
             _stop_now(server, log)
         stopping.set()
 
-    _calm_garbage_collector()
     async with supervising(settings) if settings.workers > 1 else running(settings, log) as server:
         loop.add_signal_handler(signal.SIGTERM, on_stop)
         loop.add_signal_handler(signal.SIGINT, on_stop)
@@ -98,7 +104,6 @@ async def work(log: Log, descriptors: str) -> None:
         loop.call_later(_PUBLISH_SECONDS, publish)
         server.gateway.recorder.publish()
 
-    _calm_garbage_collector()
     async with running(settings, log, port) as server:
         obeying = asyncio.create_task(obey())
         publish()
@@ -141,10 +146,3 @@ def _raise_file_limit() -> None:
     wanted = max(soft, 10240) if hard == resource.RLIM_INFINITY else hard
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-
-
-def _calm_garbage_collector() -> None:
-    """Imports never become garbage, and open streams need not be walked every 700 allocations."""
-    gc.collect()
-    gc.freeze()
-    gc.set_threshold(10_000, 20, 50)

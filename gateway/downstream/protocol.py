@@ -93,6 +93,8 @@ class GatewayProtocol(HttpToolsProtocol):
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
         self._drop_response()
+        self.pipeline.clear()
+        self.cycle = None  # type: ignore[assignment]  # It refers back to us.
 
     def pause_writing(self) -> None:
         super().pause_writing()

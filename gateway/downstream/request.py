@@ -70,7 +70,7 @@ class Request:
 
     def __init__(self, scope: Scope, proxies: TrustedProxies) -> None:
         self.arrived = monotonic()
-        response: Response = scope["extensions"][EXTENSION]
+        response: Response = scope["extensions"].pop(EXTENSION)  # It refers to the scope.
         self.response = response
         self.method: str = scope["method"]
         self.path, self.question_mark, self.query = response.target.partition(b"?")

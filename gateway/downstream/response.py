@@ -222,7 +222,7 @@ class Response:
 
     def _close(self) -> None:
         watcher, self._watcher = self._watcher, None
-        self._send, self._unsent = _discard, b""
+        self._send, self._unsent, self.decorate = _discard, b"", None
         self._over.set_result(None)
         if watcher:
             watcher.on_closed()

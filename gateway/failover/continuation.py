@@ -21,7 +21,7 @@ from gateway.failures import Failure, Outcome
 from gateway.jsontext import as_object, dumps, loads
 from gateway.relay.attempt import Attempt
 from gateway.relay.call import Call
-from gateway.relay.seam import Feeder, Head, Receiver
+from gateway.relay.seam import Head, Receiver
 from gateway.scanning import LONG_BYTES
 from gateway.upstream.forwarding import Upstream
 
@@ -49,9 +49,8 @@ class Continuation:
         self._ending = b""
         self._task: asyncio.Task[None] | None = None
         self._timer: asyncio.TimerHandle | None = None
-        self._first = Tries(call, self, report, keeps_body=True)
-        self._feeder: Feeder | None = self._first
-        self._upstream = self._first.upstream
+        self._feeder: Tries | Attempt | None = Tries(call, self, report, keeps_body=True)
+        self._upstream = self._feeder.upstream
 
     @property
     def committed(self) -> bool:
@@ -90,8 +89,8 @@ class Continuation:
 
     def start(self, head: Head) -> None:
         is_expected = head.dialect is self._call.expected
-        if not self._tries_made:
-            self._upstream, self._is_watching = self._first.upstream, is_expected
+        if isinstance(self._feeder, Tries):
+            self._upstream, self._is_watching = self._feeder.upstream, is_expected
             self._receiver.start(head)
         elif not is_expected:
             self._try_failed("empty")
@@ -147,7 +146,7 @@ class Continuation:
             if self.dialect.failure and could_continue:
                 if start:
                     self._pass_on(block[:start])
-                self._break_off(partial(self._tell_error_event, event))
+                self._break_off(partial(_tell_error_event, self._receiver, event))
                 return True
             # How an answer begins mostly tells whether it can be continued, and so whether its body is needed.
             (self._transcript.add if had_token else self._note)(event)
@@ -186,10 +185,6 @@ class Continuation:
             self._ask(self._next_upstream() or self._upstream, prefill=True)
         else:
             tell_failure()
-
-    def _tell_error_event(self, event: bytes) -> None:
-        self._pass_on(event)
-        self._receiver.end(None)
 
     def _pass_on(self, block: bytes) -> None:
         self._ending = block[-3:]
@@ -300,3 +295,8 @@ class Continuation:
         self._on_splice(result)
         if self._tell_first_failure:
             self._tell_first_failure()
+
+
+def _tell_error_event(receiver: Receiver, event: bytes) -> None:
+    receiver.write(event, receiver.dialect.framer.count(event))
+    receiver.end(None)

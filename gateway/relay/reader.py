@@ -7,7 +7,7 @@ from gateway.alarm import Alarm
 from gateway.dialects.base import Dialect, HeartbeatStyle
 from gateway.downstream.request import Request
 from gateway.failures import Outcome
-from gateway.relay.seam import Ending, Head, Source
+from gateway.relay.seam import GONE, Ending, Head, Source
 from gateway.scanning import outline
 from gateway.settings import StreamSettings
 from gateway.sse.events import BOM, carries_id, closes_event, with_id
@@ -162,6 +162,7 @@ class Reader:
         if not self._ended:
             self._ended = True
             self._source.leave(Outcome.CLIENT_CLOSED)
+        self._source = GONE
 
     # Time
 

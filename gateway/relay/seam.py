@@ -1,6 +1,7 @@
 """The interfaces on either side of a Stream, which stages have too. No method awaits or raises."""
 
-from typing import NamedTuple, Protocol
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
 
 from gateway.dialects.base import Dialect, HeartbeatStyle
 from gateway.failures import Failure, Outcome
@@ -91,3 +92,12 @@ class Source(Protocol):
         """What may be sent now, after a write whose last three bytes were `ending`."""
 
     def idle_event(self) -> bytes | None: ...
+
+
+class _Gone:
+    def __getattr__(self, method: str) -> Callable[..., bytes]:
+        return lambda *arguments: b""
+
+
+GONE: Any = _Gone()
+"""Stands for a neighbour once all is over. With no cycle left, a stream's memory is free at once."""

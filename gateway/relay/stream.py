@@ -13,7 +13,7 @@ from gateway.headers import media_type
 from gateway.jsontext import loads
 from gateway.relay.attempt import stream_headers
 from gateway.relay.call import Call
-from gateway.relay.seam import Ending, Feeder, Head, Receiver, Sink
+from gateway.relay.seam import GONE, Ending, Feeder, Head, Receiver, Sink
 from gateway.scanning import LONG_BYTES, outline
 from gateway.telemetry.tally import BYTES_PER_TOKEN, Tally
 
@@ -343,4 +343,5 @@ class Stream:
         elif not tally.is_stream and self._call.proposed:
             tally.output_estimate = self._bytes // BYTES_PER_TOKEN
         self._sink.end(ending)
+        self._sink = self._feeder = GONE
         self._on_end(self)

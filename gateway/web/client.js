@@ -41,7 +41,8 @@ export class EventParser {
     let cr = text.indexOf("\r", start);
     while (lf >= 0 || cr >= 0) {
       const end = cr < 0 || (lf >= 0 && lf < cr) ? lf : cr;
-      this.#readLine(this.#partialLine + text.slice(start, end), events);
+      if (this.#partialLine === "") this.#readLine(text, start, end, events);
+      else this.#readLine(this.#partialLine + text.slice(start, end), 0, this.#partialLine.length + end - start, events);
       this.#partialLine = "";
       start = end === cr && lf === cr + 1 ? end + 2 : end + 1;
       if (lf >= 0 && lf < start) lf = text.indexOf("\n", start);
@@ -56,21 +57,28 @@ export class EventParser {
     return this.feed("\n\n");
   }
 
-  #readLine(line, events) {
-    if (line === "") {
+  #readLine(text, start, end, events) {
+    if (start === end) {
       this.lastEventId = this.#id;
       if (this.#data !== null) events.push({ event: this.#name || "message", data: this.#data, id: this.#id });
       this.#name = "";
       this.#data = null;
       return;
     }
-    const colon = line.indexOf(":");
-    const field = colon < 0 ? line : line.slice(0, colon);
-    const value = colon < 0 ? "" : line.slice(line[colon + 1] === " " ? colon + 2 : colon + 1);
-    if (field === "data") this.#data = this.#data === null ? value : `${this.#data}\n${value}`;
-    else if (field === "event") this.#name = value;
-    else if (field === "id" && !value.includes("\0")) this.#id = value;
+    let value;
+    if ((value = valueOf("data", text, start, end)) !== null)
+      this.#data = this.#data === null ? value : `${this.#data}\n${value}`;
+    else if ((value = valueOf("id", text, start, end)) !== null) this.#id = value.includes("\0") ? this.#id : value;
+    else if ((value = valueOf("event", text, start, end)) !== null) this.#name = value;
   }
+}
+
+/** The value of the line from `start` to `end`, or null if it is another field's. */
+function valueOf(field, text, start, end) {
+  for (let at = 0; at < field.length; at++) if (text.charCodeAt(start + at) !== field.charCodeAt(at)) return null;
+  const colon = start + field.length;
+  if (colon < end && text[colon] !== ":") return null;
+  return text.slice(colon + 1 < end && text[colon + 1] === " " ? colon + 2 : colon + 1, end);
 }
 
 export async function* readEvents(response) {
