@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+FUZZ_SECONDS ?= 180
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test lint bench soak fuzz clean
 
 demo: .venv/.installed
 	$(BIN)/gateway demo
@@ -14,22 +16,38 @@ lint: .venv/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: .venv/.installed-dev
+bench: .venv/.installed-dev .venv-litellm/.installed tests/js/node_modules/.installed
 	$(BIN)/python -m bench $(ARGS)
 
+soak: .venv/.installed-dev
+	$(BIN)/python -m tests.long.soak $(ARGS)
+
+fuzz: .venv/.installed-dev tests/js/node_modules/.installed
+	$(PIP) atheris
+	for target in framer dialects cursors bodies; do \
+		$(BIN)/python -m tests.long.fuzz $$target -max_total_time=$(FUZZ_SECONDS) -verbosity=0 -print_final_stats=1 || exit; \
+	done
+	cd tests/js && node fuzz.js $(FUZZ_SECONDS)
+
 clean:
-	rm -rf .venv tests/js/node_modules dist
+	rm -rf .venv .venv-litellm tests/js/node_modules dist
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/.installed: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check -e .
+	$(PIP) -e .
 	touch $@
 
 .venv/.installed-dev: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check -e '.[dev]'
+	$(PIP) -e '.[dev]'
 	touch $@ .venv/.installed
+
+# Apart, since it pins its own versions of our dependencies.
+.venv-litellm/.installed:
+	$(PYTHON) -m venv .venv-litellm
+	.venv-litellm/bin/python -m pip install --quiet --disable-pip-version-check 'litellm[proxy]'
+	touch $@
 
 # Without Node, the tests that need it skip.
 tests/js/node_modules/.installed: tests/js/package.json

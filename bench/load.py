@@ -2,96 +2,65 @@
 
 import asyncio
 import fcntl
-import json
+import re
 import struct
 import termios
 import time
-from urllib.parse import parse_qsl
+from itertools import islice
 
 import aiofastnet
 import httptools
-import jwt
 
-from bench.proxies import JWT_SECRET
+from bench.scripts import Script
 
-HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\nx-request-id: r\r\n\r\n"
-# The size and shape of OpenAI's chunks. The token is the time at which it was sent.
-EVENT = (
-    b'data: {"id":"chatcmpl-0123456789abcdefghijklmnopqrs","object":"chat.completion.chunk","created":1700000000,'
-    b'"model":"bench-model-2025-01-01","service_tier":"default","system_fingerprint":"fp_0123456789","choices":'
-    b'[{"index":0,"delta":{"content":"%b"},"logprobs":null,"finish_reason":null}],"usage":null}\n\n'
-)
-ENDING = (
-    b'data: {"choices":[{"index":0,"delta":{},"finish_reason":"stop"}],'
-    b'"usage":{"prompt_tokens":9,"completion_tokens":9}}\n\ndata: [DONE]\n\n'
-)
-STAMP_AT = EVENT.index(b"%b")
-STAMP_BYTES = 16
-TOKEN = jwt.encode({"sub": "bench", "exp": time.time() + 86400}, JWT_SECRET)
-
-
-def chunked(data):
-    return b"%x\r\n%b\r\n" % (len(data), data)
-
-
-def stamped():
-    return chunked(EVENT % (b"%016d" % time.monotonic_ns()))
+_NOT_FOUND = Script("", b"HTTP/1.1 404 Not Found\r\ncontent-length: 0\r\n\r\n")
+_stamp_in = re.compile(rb'"content": ?"(\d{16})"').search
 
 
 class Generation(asyncio.Protocol):
-    """The upstream's end. The query says what to send: `events` of `size`, or `paced`, or `flood`."""
+    """The upstream's end of one connection."""
 
     def __init__(self, model):
         self.model = model
         self.parser = httptools.HttpRequestParser(self)
-        self.flooding = False
+        self.blocked = False
         self.written = 0
 
     def connection_made(self, transport):
         self.transport = transport
 
     def connection_lost(self, error):
-        self.flooding = False
         self.model.open.pop(self, None)
 
     def data_received(self, data):
         self.parser.feed_data(data)
 
     def on_url(self, url):
-        self.query = dict(parse_qsl(url.partition(b"?")[2].decode()))
+        self.script = self.model.scripts.get(url.decode().removesuffix("?"), _NOT_FOUND)
 
     def on_message_complete(self):
-        if "events" in self.query:
-            event = chunked(EVENT % (b"x" * int(self.query.get("size", 4))))
-            self.transport.write(HEAD + event * int(self.query["events"]) + chunked(ENDING) + b"0\r\n\r\n")
+        if self.script.tokens is None:
+            self.transport.write(self.script.opening)
             return
+        self.tokens = self.script.tokens()
         self.model.open[self] = None
-        self.transport.write(HEAD + stamped())
-        if "flood" in self.query:
-            self.resume_writing()
+        self.transport.write(self.script.opening + next(self.tokens))
 
     def pause_writing(self):
-        self.flooding = False
+        self.blocked = True
 
     def resume_writing(self):
-        if "flood" in self.query:
-            self.flooding = True
-            self._flood(stamped() * 100)
-
-    def _flood(self, batch):
-        if self.flooding and not self.transport.is_closing():
-            self.written += len(batch)
-            self.transport.write(batch)
-            asyncio.get_running_loop().call_soon(self._flood, batch)
+        self.blocked = False
 
     def taken(self):
-        """How much the other end's kernel has accepted."""
+        """How much of a flood the other end's kernel has accepted."""
         unsent = fcntl.ioctl(self.transport.get_extra_info("socket").fileno(), termios.TIOCOUTQ, bytes(4))
         return self.written - self.transport.get_write_buffer_size() - struct.unpack("i", unsent)[0]
 
 
 class Model:
     def __init__(self):
+        self.scripts = {}
         self.open = {}
 
     async def start(self, tls=None):
@@ -99,18 +68,39 @@ class Model:
         self.server = await aiofastnet.create_server(
             loop, lambda: Generation(self), "127.0.0.1", 0, ssl=tls, backlog=4096
         )
-        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.server.sockets[0].getsockname()[1]}"
+        self.port = self.server.sockets[0].getsockname()[1]
+        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.port}"
         return self
+
+    def learn(self, script):
+        self.scripts[script.target] = script
+        return script
 
     async def pace(self, rate):
         """Send `rate` events a second on every open stream, spread evenly, until cancelled."""
         streams, start, sent = list(self.open), time.monotonic(), 0
         while True:
             due = int((time.monotonic() - start) * rate * len(streams))
-            for turn in range(sent, due):
-                streams[turn % len(streams)].transport.write(stamped())
-            sent = due
-            await asyncio.sleep(0.001)
+            # A load that has fallen behind must still read, so it catches up one event a stream at a time.
+            for turn in range(sent, sent := min(due, sent + len(streams))):
+                stream = streams[turn % len(streams)]
+                stream.transport.write(next(stream.tokens))
+            await asyncio.sleep(0.001 if sent == due else 0)
+
+    async def flood(self, events_a_write):
+        """Send on every open stream as fast as it is taken, until cancelled."""
+        while True:
+            ready = [stream for stream in self.open if not stream.blocked]
+            for stream in ready:
+                data = b"".join(islice(stream.tokens, events_a_write))
+                stream.written += len(data)
+                stream.transport.write(data)
+            await asyncio.sleep(0 if ready else 0.001)
+
+    def end_all(self):
+        for stream in self.open:
+            stream.transport.write(stream.script.ending)
+        self.open.clear()
 
 
 class Totals:
@@ -122,17 +112,19 @@ class Totals:
 class Client(asyncio.Protocol):
     """The caller's end: one kept-alive connection."""
 
-    def __init__(self, totals):
+    def __init__(self, script, totals):
+        self.script = script
         self.totals = totals
         self.parser = httptools.HttpResponseParser(self)
         self.timed = False
         self.reads = 0
         self.started = self.finished = None
+        self.stream_url = None
 
     @classmethod
-    async def connect(cls, port, totals):
+    async def connect(cls, port, script, totals):
         loop = asyncio.get_running_loop()
-        return (await aiofastnet.create_connection(loop, lambda: cls(totals), "127.0.0.1", port))[1]
+        return (await aiofastnet.create_connection(loop, lambda: cls(script, totals), "127.0.0.1", port))[1]
 
     def send(self, request):
         loop = asyncio.get_running_loop()
@@ -141,8 +133,11 @@ class Client(asyncio.Protocol):
 
     async def ask(self, request):
         self.send(request)
+        await self.wait_whole()
+
+    async def wait_whole(self):
         await self.finished
-        if b"[DONE]" not in self.end:
+        if self.script.last_words not in self.end:
             raise RuntimeError(f"an answer was not whole: {self.end!r}")
 
     def connection_made(self, transport):
@@ -151,32 +146,22 @@ class Client(asyncio.Protocol):
     def data_received(self, data):
         self.parser.feed_data(data)
 
+    def on_header(self, name, value):
+        if name == b"gateway-stream-url":
+            self.stream_url = value
+
     def on_headers_complete(self):
         if (status := self.parser.get_status_code()) != 200:
             self.started.set_exception(RuntimeError(f"the proxy answered {status}"))
 
     def on_body(self, body):
-        self.totals.events += body.count(b"data: ")
+        self.totals.events += body.count(self.script.marker)
         self.reads += 1
         self.end = (self.end + body[-80:])[-80:]
-        if self.timed and (stamp := body[STAMP_AT : STAMP_AT + STAMP_BYTES]).isdigit():
-            self.totals.delays.append(time.monotonic_ns() - int(stamp))
+        if self.timed and (stamp := _stamp_in(body)):
+            self.totals.delays.append(time.monotonic_ns() - int(stamp[1]))
         if not self.started.done():
             self.started.set_result(None)
 
     def on_message_complete(self):
         self.finished.set_result(None)
-
-
-def request(query, prompt_bytes=200):
-    """With the headers that OpenAI's Python SDK sends."""
-    messages = [{"role": "user", "content": ("A line of a prompt.\n" * (prompt_bytes // 21 + 1))[:prompt_bytes]}]
-    body = json.dumps({"messages": messages, "model": "bench-model", "stream": True}).encode()
-    head = (
-        f"POST /v1/chat/completions?{query} HTTP/1.1\r\nHost: 127.0.0.1\r\nAccept-Encoding: gzip, deflate\r\n"
-        "Connection: keep-alive\r\nAccept: application/json\r\nContent-Type: application/json\r\n"
-        "User-Agent: OpenAI/Python 3.0.0\r\nX-Stainless-Lang: python\r\nX-Stainless-OS: Linux\r\n"
-        "X-Stainless-Runtime: CPython\r\nX-Stainless-Retry-Count: 0\r\n"
-        f"Authorization: Bearer {TOKEN}\r\nContent-Length: {len(body)}\r\n\r\n"
-    )
-    return head.encode() + body

@@ -1,16 +1,33 @@
-"""The contestants, each one process on a core of its own."""
+"""The contestants, each one process on the proxies' core."""
 
 import asyncio
 import os
+import secrets
+import shutil
 import socket
 import subprocess
 import sys
+import time
 from contextlib import ExitStack, asynccontextmanager, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
 PROXY_CORE, LOAD_CORE = sorted(os.sched_getaffinity(0))[:2]
+JWT_SECRET = "a secret for the benchmark alone, 32 bytes or more"
+
+_LITELLM_PROGRAMS = Path(__file__).parents[1] / ".venv-litellm" / "bin"
+# LiteLLM fetches each of these from the internet unless told to use its own copy.
+_LITELLM_LOOK_UPS = ("MODEL_COST_MAP", "ANTHROPIC_BETA_HEADERS", "AUTOROUTER_PRESETS", "BLOG_POSTS", "POLICY_TEMPLATES")
+_ENVIRONMENT = {
+    "PATH": f"{os.environ['PATH']}:/usr/sbin:{_LITELLM_PROGRAMS}",
+    "BENCH_JWT_SECRET": JWT_SECRET,
+    "BENCH_PROVIDER_KEY": "sk-0123456789abcdefghijklmnopqrstuvwxyz",
+    "LITELLM_MASTER_KEY": f"sk-{secrets.token_hex(32)}",
+    "HF_HUB_OFFLINE": "1",
+    **{f"LITELLM_LOCAL_{name}": "True" for name in _LITELLM_LOOK_UPS},
+}
 
 NGINX = """
 daemon off; master_process off; pid nginx.pid; error_log error.log; worker_rlimit_nofile 19000;
@@ -30,100 +47,167 @@ http {{
     }}
 }}
 """
+CADDY = """{{
+    admin off
+    auto_https off
+}}
+http://:{port} {{
+    bind 127.0.0.1
+    log
+    reverse_proxy {upstream} {{
+        flush_interval -1
+        transport http {{
+            keepalive_idle_conns_per_host 64
+            {tls}
+        }}
+    }}
+}}
+"""
+LITELLM = """
+model_list:
+  - model_name: bench-model
+    litellm_params: {{model: openai/bench-model, api_base: "{upstream}/v1", api_key: none}}
+"""
 GATEWAY = """
 listen = "127.0.0.1:{port}"
-admin_listen = "127.0.0.1:0"
+admin_listen = "127.0.0.1:{admin_port}"
 {settings}
+"""
+ROUTE = """
 [[routes]]
 {route}
-upstreams = [{before}{{ url = "{upstream}", ca_file = "ca.pem", forward_credentials = true }}, {after}]
+upstreams = [{before}{{ url = "{upstream}", ca_file = "../ca.pem", {key} }}, {after}]
 """
 
 
-def nginx(folder, port, upstream):
+@dataclass
+class Proxy:
+    folder: Path
+    port: int
+    admin_port: int = 0
+    pid: int | None = None
+    redis: "Proxy | None" = None
+    start_seconds: float = 0
+    headers: str = ""
+    """What its callers must send too."""
+
+    def cpu_seconds(self):
+        """User and system time of all its threads, to the nanosecond."""
+        if self.pid is None:
+            return 0
+        threads = Path(f"/proc/{self.pid}/task").glob("*/schedstat")
+        return sum(int(thread.read_text().split()[0]) for thread in threads) / 1e9
+
+    def memory(self):
+        return psutil.Process(self.pid).memory_info().rss
+
+    def write(self, name, text):
+        (self.folder / name).write_text(text)
+        return self.folder / name
+
+
+def nginx(proxy, upstream):
     scheme, address = upstream.split("://")
-    (folder / "nginx.conf").write_text(NGINX.format(port=port, scheme=scheme, address=address))
-    return ["nginx", "-p", folder, "-c", "nginx.conf", "-e", "stderr"]
+    proxy.write("nginx.conf", NGINX.format(port=proxy.port, scheme=scheme, address=address))
+    return ["nginx", "-p", proxy.folder, "-c", "nginx.conf", "-e", "stderr"]
 
 
-def gateway_with(settings="", route="", before="", after=""):
-    def gateway(folder, port, upstream):
-        parts = {"settings": settings, "route": route, "before": before, "after": after}
-        (folder / "gateway.toml").write_text(
-            GATEWAY.format(port=port, upstream=upstream, **parts).replace("FOLDER", str(folder))
-        )
-        return [sys.executable, "-m", "gateway", "serve", "--config", folder / "gateway.toml"]
+def caddy(proxy, upstream):
+    tls = "tls_insecure_skip_verify" if upstream.startswith("https") else ""
+    file = proxy.write("Caddyfile", CADDY.format(port=proxy.port, upstream=upstream, tls=tls))
+    return ["caddy", "run", "--adapter", "caddyfile", "--config", file]
+
+
+def litellm(proxy, upstream):
+    proxy.headers = f"X-LiteLLM-API-Key: Bearer {_ENVIRONMENT['LITELLM_MASTER_KEY']}\r\n"
+    file = proxy.write("litellm.yaml", LITELLM.format(upstream=upstream))
+    return ["litellm", "--config", file, "--host", "127.0.0.1", "--port", proxy.port]
+
+
+def plain(proxy, upstream):
+    return [sys.executable, "-m", "bench.plain_relay", proxy.port, upstream, proxy.folder.parent / "ca.pem"]
+
+
+def gateway_with(settings="", route="", before="", after="", key="forward_credentials = true", more_routes=0):
+    def gateway(proxy, upstream):
+        text = GATEWAY.format(port=proxy.port, admin_port=proxy.admin_port, settings=settings)
+        for lines in (route, *(f'prefix = "/{number}"' for number in range(more_routes))):
+            text += ROUTE.format(route=lines, before=before, after=after, key=key, upstream=upstream)
+        file = proxy.write("gateway.toml", text.replace("FOLDER", str(proxy.folder)))
+        return [sys.executable, "-m", "gateway", "serve", "--config", file]
 
     return gateway
 
 
-def plain(folder, port, upstream):
-    return [sys.executable, "-m", "bench.plain_relay", str(port), upstream, folder / "ca.pem"]
-
-
-JWT_SECRET = "a secret for the benchmark alone, 32 bytes or more"
 GUARDED = """
 auth.jwt = { secret_env = "BENCH_JWT_SECRET" }
-limits = { streams = 1000, requests_per_minute = 1_000_000, tokens_per_day = 1_000_000_000 }
+limits = { streams = 10_000, requests_per_minute = 1_000_000, tokens_per_day = 1_000_000_000_000 }
 """
+ALWAYS = 'resume.mode = "always"\n'
 # Nothing listens on port 1.
 REFUSING = '{ url = "http://127.0.0.1:1", forward_credentials = false }, '
 PROXIES = {
-    "spare": gateway_with(after=REFUSING),
-    "moving": gateway_with(before=REFUSING),
-    "continuation": gateway_with(route="continuation = true"),
-    "guarded": gateway_with(GUARDED),
-    "gateway": gateway_with(),
-    "resume": gateway_with('resume.mode = "always"'),
+    "gateway": gateway_with(more_routes=10),
+    "resume": gateway_with(ALWAYS),
     "resume-off": gateway_with('resume.mode = "off"'),
-    "redis": gateway_with('resume.mode = "always"\nredis_url = "unix://FOLDER/redis.sock"'),
+    "redis": gateway_with(ALWAYS + 'redis_url = "unix://FOLDER/redis.sock"'),
+    "coalesce": gateway_with('stream.coalesce = "16ms"'),
+    "guarded": gateway_with(GUARDED),
+    "spare": gateway_with(after=REFUSING),
+    "moving": gateway_with(before=REFUSING, key='forward_credentials = true, model = "another"'),
+    "continuation": gateway_with(route="continuation = true"),
+    "everything": gateway_with(
+        GUARDED + ALWAYS + 'cors.origins = ["https://app.example.com"]',
+        route='continuation = true\nmodels = ["bench-*"]',
+        after=REFUSING,
+        key='api_key_env = "BENCH_PROVIDER_KEY"',
+    ),
     "nginx": nginx,
+    "caddy": caddy,
+    "litellm": litellm,
     "plain": plain,
 }
+_PROGRAMS = {"nginx": "nginx", "caddy": "caddy", "litellm": "litellm", "redis": "redis-server"}
 
 
-class Proxy:
-    def __init__(self, port, pid, redis=None):
-        self.port, self._pid, self.redis = port, pid, redis
-
-    def cpu_seconds(self):
-        """User and system time of all its threads, to the nanosecond."""
-        if self._pid is None:
-            return 0
-        threads = Path(f"/proc/{self._pid}/task").glob("*/schedstat")
-        return sum(int(thread.read_text().split()[0]) for thread in threads) / 1e9
-
-    def memory(self):
-        return psutil.Process(self._pid).memory_info().rss
+def is_installed(name):
+    return name not in _PROGRAMS or shutil.which(_PROGRAMS[name], path=_ENVIRONMENT["PATH"]) is not None
 
 
 @asynccontextmanager
-async def running(name, folder, upstream):
-    with socket.create_server(("127.0.0.1", 0)) as sock:
-        port = sock.getsockname()[1]
+async def running(name, folder, model):
+    folder = folder / name
+    folder.mkdir(exist_ok=True)
+    if name == "direct":  # No proxy: the delay that the load has by itself.
+        yield Proxy(folder, model.port)
+        return
+    with socket.create_server(("127.0.0.1", 0)) as public, socket.create_server(("127.0.0.1", 0)) as admin:
+        proxy = Proxy(folder, public.getsockname()[1], admin.getsockname()[1])
     with ExitStack() as stack:
-        redis = None
         if name == "redis":
-            options = ["--port", "0", "--unixsocket", folder / "redis.sock", "--save", ""]
-            redis = Proxy(None, stack.enter_context(_started(LOAD_CORE, ["redis-server", *options], folder)).pid)
-        process = stack.enter_context(_started(PROXY_CORE, PROXIES[name](folder, port, upstream), folder))
-        while True:
+            command = ["redis-server", "--port", "0", "--unixsocket", folder / "redis.sock", "--save", ""]
+            proxy.redis = Proxy(folder, 0, pid=stack.enter_context(_started(LOAD_CORE, command, folder)).pid)
+        start = time.monotonic()
+        process = stack.enter_context(_started(PROXY_CORE, PROXIES[name](proxy, model.url), folder))
+        while not _accepts(proxy.port):
             if process.poll() is not None:
                 raise RuntimeError(f"{name} did not start: {(folder / 'output').read_text()}")
-            with socket.socket() as sock:
-                if sock.connect_ex(("127.0.0.1", port)) == 0:
-                    break
-            await asyncio.sleep(0.05)
-        yield Proxy(port, process.pid, redis)
+            await asyncio.sleep(0.005)
+        proxy.pid, proxy.start_seconds = process.pid, time.monotonic() - start
+        yield proxy
+
+
+def _accepts(port):
+    with socket.socket() as sock:
+        return sock.connect_ex(("127.0.0.1", port)) == 0
 
 
 @contextmanager
 def _started(core, command, folder):
-    environment = os.environ | {"PATH": os.environ["PATH"] + ":/usr/sbin", "BENCH_JWT_SECRET": JWT_SECRET}
+    environment = os.environ | _ENVIRONMENT | dict.fromkeys(("XDG_CONFIG_HOME", "XDG_DATA_HOME"), str(folder))
     with (folder / "output").open("w") as output:
-        process = subprocess.Popen(
-            ["taskset", "-c", str(core), *command], stdout=output, stderr=output, env=environment
-        )
+        command = map(str, ["taskset", "-c", core, *command])
+        process = subprocess.Popen([*command], stdout=output, stderr=output, env=environment)
     try:
         yield process
     finally:

@@ -1,0 +1,196 @@
+"""What is measured, on whom, and what it must reach."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cache, partial
+from typing import NamedTuple
+
+from bench import scripts, workloads
+
+KB, MB = 1000, 1_000_000
+EVENT, REQUEST = "CPU µs/event", "CPU µs/request"
+
+
+class Target(NamedTuple):
+    """One contestant's figure, divided by another's if there is one, is at most `limit`."""
+
+    name: str
+    figure: str
+    other: str | None
+    limit: float
+
+
+@dataclass
+class Case:
+    title: str
+    workload: Callable
+    contestants: tuple[str, ...] = ("gateway", "nginx")
+    targets: list[Target] = field(default_factory=list)
+    tls: bool = False
+    fresh: bool = False
+    """Each round needs a process that has served nothing."""
+
+
+def _paced(streams, rate, **options):
+    return partial(workloads.paced, streams=streams, rate=rate, **options)
+
+
+def _requests(script, **options):
+    return partial(workloads.requests, script=cache(script), **options)
+
+
+def _chat(events):
+    return lambda: scripts.chat().whole(events)
+
+
+def _size(count):
+    return f"{count // MB}mb" if count >= MB else f"{count // KB}kb"
+
+
+_SHORT = _requests(_chat(10), connections=16)
+
+TARGETS = {
+    "events": Case(
+        "400 streams x 40 events/s, TLS upstream",
+        _paced(400, 40),
+        ("gateway", "nginx", "caddy", "plain", "resume", "resume-off", "everything"),
+        [
+            Target("gateway", EVENT, "nginx", 1.3),
+            Target("gateway", EVENT, "caddy", 1),
+            Target("gateway", EVENT, "plain", 1 / 4),
+            Target("resume", EVENT, "resume-off", 1.3),
+        ],
+        tls=True,
+    ),
+    "light": Case(
+        "20 streams x 40 events/s",
+        _paced(20, 40),
+        ("gateway", "nginx", "caddy", "plain", "litellm", "direct"),
+        [Target("gateway", EVENT, "litellm", 1 / 20)],
+    ),
+    "coalesce": Case(
+        '60 streams x 500 events/s, with coalesce = "16ms" and without',
+        _paced(60, 500),
+        ("coalesce", "gateway", "nginx"),
+        [Target("coalesce", EVENT, "nginx", 1 / 2)],
+    ),
+    "unpaced": Case(
+        "8 unpaced streams, a write for each event",
+        partial(workloads.unpaced, streams=8, events_a_write=1),
+        ("gateway", "nginx", "caddy"),
+        [Target("gateway", EVENT, "nginx", 1)],
+    ),
+    "flood": Case(
+        "8 unpaced streams, 100 events a write",
+        partial(workloads.unpaced, streams=8, events_a_write=100),
+        ("gateway", "nginx", "caddy", "resume"),
+        [Target("gateway", EVENT, "nginx", 1)],
+    ),
+    "requests": Case(
+        "Short streamed requests (10 events), 16 kept-alive connections",
+        _SHORT,
+        ("gateway", "nginx", "caddy", "plain", "guarded", "everything"),
+        [
+            Target("gateway", REQUEST, "caddy", 3),
+            Target("gateway", REQUEST, "plain", 1 / 6),
+            Target("guarded", REQUEST, "gateway", 1.25),
+        ],
+    ),
+    "prompt-1mb": Case(
+        "Prompts of 1 MB",
+        _requests(_chat(1), prompt_bytes=MB),
+        ("gateway", "nginx", "caddy", "everything"),
+        [Target("gateway", REQUEST, "nginx", 2.5)],
+    ),
+    "open": Case(
+        "8,000 open streams",
+        partial(workloads.open_streams, streams=8000),
+        ("gateway", "nginx", "caddy"),
+        [Target("gateway", "KB/stream", None, 40), Target("gateway", "KB/stream", "caddy", 0.4)],
+        fresh=True,
+    ),
+    "stalled": Case(
+        "A caller that reads nothing",
+        workloads.stalled,
+        targets=[Target("gateway", "KiB taken", None, 2048)],
+        fresh=True,
+    ),
+    "redis": Case(
+        "200 streams x 40 events/s, TLS upstream, resumable through Redis",
+        _paced(200, 40),
+        ("redis", "resume-off"),
+        [Target("redis", EVENT, "resume-off", 2)],
+        tls=True,
+    ),
+    "features": Case(
+        "400 streams x 40 events/s, TLS upstream, with a JWT and limits, a spare upstream, continuation, or none",
+        _paced(400, 40),
+        ("guarded", "spare", "continuation", "gateway"),
+        tls=True,
+    ),
+    "failover": Case(
+        "Whole requests whose first upstream refuses the connection, and ordinary ones",
+        partial(workloads.first_requests, prompt_bytes=200),
+        ("moving", "gateway"),
+        [Target("moving", "took p50 ms", None, 10)],
+        fresh=True,
+    ),
+}
+
+
+def _wide():
+    """Each at its usual size, and at ten times that."""
+    for name, script in scripts.DIALECTS.items():
+        yield f"paced-{name}", Case(f"{name}: 200 streams x 40 events/s", _paced(200, 40, script=script, seconds=1.5))
+        for events in (300, 3000):
+            work = _requests(lambda script=script, events=events: script().whole(events))
+            yield f"whole-{name}-{events}", Case(f"{name}: answers of {events:,} events, sent at once", work)
+    for size in (2 * MB, 20 * MB):
+        yield f"line-{_size(size)}", Case(f"One event of {size:,} bytes", _requests(partial(scripts.image, size)))
+    for size in (30 * KB, 300 * KB, 3 * MB):
+        work = _requests(partial(scripts.json_answer, size))
+        yield f"json-{_size(size)}", Case(f"JSON answers of {size:,} bytes", work)
+    for size in (100 * KB, 10 * MB):
+        work = _requests(_chat(1), prompt_bytes=size)
+        yield f"prompt-{_size(size)}", Case(f"Prompts of {size:,} bytes", work, ("gateway", "nginx", "everything"))
+    for callers in (1000, 10_000):
+        work = _requests(_chat(10), connections=16, callers=callers)
+        yield f"callers-{callers}", Case(f"Short requests with {callers:,} JWTs in turn", work, ("guarded", "gateway"))
+    for size in (100 * KB, MB):
+        work, title = partial(workloads.first_requests, prompt_bytes=size), f"Failover with a prompt of {size:,} bytes"
+        yield f"failover-{_size(size)}", Case(title, work, ("moving", "gateway"), fresh=True)
+    for events in (300, 3000):
+        title = f"Resumable answers of {events:,} events, sent at once"
+        yield f"kept-{events}", Case(title, _requests(_chat(events)), ("resume", "redis", "gateway"), fresh=True)
+    for events in (10_000, 100_000):
+        yield f"replay-{events}", Case(f"A replay of {events:,} events", partial(workloads.replays, events=events))
+    for routes in (1, 10):
+        work = partial(workloads.scrapes, routes=routes, models=100)
+        yield f"scrape-{routes}", Case(f"A scrape with 100 models on each of {routes} routes", work, ("gateway",))
+    yield (
+        "open-tls",
+        Case(
+            "8,000 open streams, TLS upstream",
+            partial(workloads.open_streams, streams=8000),
+            ("gateway", "nginx", "caddy"),
+            tls=True,
+            fresh=True,
+        ),
+    )
+    yield "start-up", Case("Start-up", workloads.start_up, ("gateway", "caddy", "plain", "litellm"), fresh=True)
+
+
+def _beside():
+    for name, title, heavy, contestants in (
+        ("prompt", "32 MB requests", _requests(_chat(1), prompt_bytes=32 * MB), ("gateway", "nginx", "everything")),
+        ("line", "30 MB events", _requests(partial(scripts.image, 30 * MB)), ("gateway", "nginx", "everything")),
+        ("replay", "replays of 100,000 events", partial(workloads.replays, events=100_000), ("gateway", "nginx")),
+        ("scrape", "scrapes of 1,000 models", partial(workloads.scrapes, routes=10, models=100), ("gateway",)),
+    ):
+        work = partial(workloads.beside, heavy=heavy)
+        yield f"beside-{name}", Case(f"50 streams x 40 events/s beside {title}", work, contestants)
+
+
+GROUPS = {"targets": TARGETS, "wide": dict(_wide()), "beside": dict(_beside())}
+GROUPS["wide"]["parsers"] = None  # It runs in Node, with no proxy.
+CASES = {name: case for group in GROUPS.values() for name, case in group.items()}

@@ -1,0 +1,151 @@
+"""Coverage-guided fuzzing of the parsers: `python -m tests.long.fuzz TARGET [libFuzzer's flags]`."""
+
+import json
+import sys
+from contextlib import suppress
+from types import SimpleNamespace
+
+import atheris
+
+with atheris.instrument_imports(include=["gateway"]):
+    from gateway import scanning
+    from gateway.dialects import DIALECTS, read_with
+    from gateway.dialects.base import data_values
+    from gateway.downstream.fields import fields_of
+    from gateway.downstream.peek import UNREADABLE, peek
+    from gateway.downstream.request import Request
+    from gateway.failover import verdict
+    from gateway.failover.continuation import SPLICERS
+    from gateway.failover.echo import Restarted
+    from gateway.failures import Refusal
+    from gateway.jsontext import as_object, loads
+    from gateway.resume.stamping import numbered, stamp_all_plain
+    from gateway.resume.wishes import read_cursor, split_event_id
+    from gateway.sse.events import BOM, closes_event, read_event, split_events
+    from gateway.sse.framing import EventFramer, LineFramer
+    from gateway.upstream.renaming import body_with_model
+
+from tests.test_framing import PIECES, by_the_standard, reads
+
+_VOCABULARY = (
+    "type choices delta content text index finish_reason stop error abort usage prompt_tokens completion_tokens "
+    "message message_start message_delta message_stop content_block_start content_block_delta content_block_stop "
+    "content_block tool_use thinking input_tokens output_tokens response response.created response.completed "
+    "response.failed a.delta sequence_number candidates parts finishReason promptFeedback blockReason done "
+    "eval_count object code status reasoning_details tool_calls model stream background [DONE] 好 \ud83d"
+)
+_WORDS = _VOCABULARY.split()
+
+
+def _spelled(source, pieces, length=60):
+    """Mostly of pieces that mean something, which random bytes seldom do."""
+    numbers = source.ConsumeBytes(source.ConsumeIntInRange(0, length))
+    return b"".join(pieces[n % len(pieces)] if n < 224 else source.ConsumeBytes(1) for n in numbers)
+
+
+def _value(source, depth=0):
+    match source.ConsumeIntInRange(0, 7) if depth else 1:
+        case 1 | 2 if depth < 5:
+            size = source.ConsumeIntInRange(0, 4)
+            return {source.PickValueInList(_WORDS): _value(source, depth + 1) for _ in range(size)}
+        case 3 if depth < 5:
+            return [_value(source, depth + 1) for _ in range(source.ConsumeIntInRange(0, 2))]
+        case 4 | 5:
+            return source.PickValueInList(_WORDS)
+    return source.PickValueInList([None, True, False, "", 0, 1, 7, -1, 1.5, 10**30, float("inf")])
+
+
+def framer(source):
+    """Any bytes at any splits give the standard's events, and their outline has the same ones."""
+    scanning.LONG_BYTES, scanning._RUN_BYTES = 40, 24
+    stream = _spelled(source, [*PIECES, b"x" * 50, b"id: 1\n", b"data: {}\r\n\r\n"])
+    places, releases = source.ConsumeBytes(8), source.ConsumeBool()
+    events, lines, fed, out, counted = EventFramer(10**6), LineFramer(10**6), b"", b"", 0
+    for read in reads(stream, places):
+        block, number = events.feed(read)
+        fed, out, counted = fed + read, out + block, counted + number
+        if releases:
+            out += events.release_lines(None)[0]
+        elif BOM not in fed:
+            assert (len(out), counted) == by_the_standard(fed)
+        assert out + events.held == fed
+        assert lines.feed(read)[0][-1:] in (b"", b"\n")
+    assert b"".join(split_events(stream)) == stream
+    assert len(split_events(scanning.outline(stream))) == len(split_events(stream))
+
+
+def dialects(source):
+    """No event raises, and reading only those with marks finds the same ending as reading all."""
+    kind = source.PickValueInList(list(DIALECTS.values()))
+    thorough, quick = (kind(certain=certain, done=b"event: done") for certain in [source.ConsumeBool()] * 2)
+    splicer = SPLICERS.get(kind, lambda: None)()
+    for _ in range(source.ConsumeIntInRange(1, 6)):
+        text = json.dumps(_value(source), separators=source.PickValueInList([(",", ":"), (", ", " : ")])).encode()
+        text = source.PickValueInList([text, text, text, text[: source.ConsumeIntInRange(0, 60)], b"[DONE]"])
+        name = source.PickValueInList([b"", b"", b"event: error\n", b"event:done\n"])
+        event = text + b"\n" if kind.framer is LineFramer else b"%bdata: %b\n\n" % (name, text)
+        thorough = read_with(thorough, event)
+        quick = read_with(quick, event) if quick.worth_reading(event) else quick
+        assert (bool(quick.failure), quick.complete) == (bool(thorough.failure), thorough.complete)
+        if thorough.failure:
+            assert thorough.error_frame(thorough.failure.error, 1).count(b"\n") <= 3
+        verdict.on_error_event(event, held_key=False)
+        for payload in (as_object(loads(value)) for value in data_values(event)[1] if splicer):
+            splicer.note(payload)
+            with suppress(Restarted):
+                assert all(splicer.encode(each).count(b"\n") <= 3 for each in splicer.splice(payload, thorough.usage))
+    thorough.ends_in_whole_line(tail := event[: source.ConsumeIntInRange(0, 80)])
+    read_with(thorough, tail, is_tail=True).tokens()
+
+
+def cursors(source):
+    """A cursor is a number or a 400, and ids count the events while changing none."""
+    stream_id = b"s" * 22
+    pieces = [stream_id, b".", b"1", b"0" * 9, b"-", b" ", b"after=", b"&", b"%31", "٣".encode()]
+    header, request = _spelled(source, pieces, 6), Request.__new__(Request)
+    request.by_name, request.query = {b"last-event-id": header}, _spelled(source, pieces, 6)
+    split_event_id(header)
+    with suppress(Refusal):
+        assert 0 <= read_cursor(request, stream_id) < 10**18
+
+    block, _ = EventFramer(10**6).feed(_spelled(source, [*PIECES, b"id: 1\n"]))
+    dialect = SimpleNamespace(framer=EventFramer, takes_ids=True)
+    stamped = list(numbered(block, dialect, stream_id, 0))
+    events = [piece for piece, is_event in stamped if is_event]
+    assert all(b"id: %b.%d" % (stream_id, n) in event.splitlines() for n, event in enumerate(events, 1))
+    assert all(closes_event(event[-3:]) and len(split_events(event)) == 1 for event in events)
+    before, after = (filter(None, (read_event(each)[1] for each in some)) for some in (split_events(block), events))
+    assert BOM in block or list(before) == list(after)
+    assert stamp_all_plain(block, stream_id, 0) in (None, events)
+
+
+def bodies(source):
+    """The peek and the fields agree with another JSON parser, and a new model changes nothing else."""
+    if source.ConsumeBool():
+        pieces = [b"--b", b"\r\n", b"\r\n\r\n", b"Content-Disposition: form-data", b"; name=", b'"model"', b"m", b"--"]
+        form, content_type = _spelled(source, pieces), b"multipart/form-data; boundary=b"
+        peek(form, content_type)
+        assert all(0 <= start <= end <= len(form) for _, start, end in fields_of(form, content_type) or ())
+        body_with_model(form, content_type, "new")
+        return
+    pieces = [*(bytes([c]) for c in b'{}[]:,"\\ 1\n'), b'"model":', b'"stream":', b'"m\\u006fdel":', b'"a",', b"true"]
+    body = b"{" + _spelled(source, [*pieces, b'"\\ud83d"', b'"b"}'], 30)
+    body = body if source.ConsumeBool() else json.dumps(_value(source)).encode()
+    peeked, fields = peek(body, b""), fields_of(body, b"")
+    renamed = body_with_model(body, b"", "new")
+    try:
+        expected = json.loads(body.decode(), parse_constant=int)
+    except (ValueError, RecursionError):
+        return
+    if peeked is UNREADABLE:
+        assert fields is None or b"e" in body.lower() or len(body) > 30, "only a number can be too large"
+    elif b"\\ud" not in body:
+        assert (peeked.model, peeked.stream) == (expected.get("model"), expected.get("stream"))
+        assert {name: json.loads(body[start:end]) for name, start, end in fields} == expected
+        assert json.loads(renamed) == {name: "new" if name.lower() == "model" else v for name, v in expected.items()}
+
+
+if __name__ == "__main__":
+    target = {each.__name__: each for each in (framer, dialects, cursors, bodies)}[sys.argv.pop(1)]
+    atheris.Setup(sys.argv, lambda data: target(atheris.FuzzedDataProvider(data)))
+    atheris.Fuzz()
