@@ -16,7 +16,7 @@ from pathlib import Path
 import trustme
 import uvloop
 
-from bench import proxies
+from bench import chart, proxies
 from bench.cases import CASES, GROUPS
 from bench.load import Model
 from bench.scripts import Unavailable
@@ -65,6 +65,7 @@ def report(title, case, medians):
 async def main(titles, arguments):
     authority, tls = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     authority.issue_cert("127.0.0.1").configure_cert(tls)
+    results = {}
     with tempfile.TemporaryDirectory() as path:
         authority.cert_pem.write_to_path(Path(path) / "ca.pem")
         for title in titles:
@@ -75,11 +76,14 @@ async def main(titles, arguments):
             wanted = arguments.only or case.contestants
             names = [name for name in wanted if proxies.is_installed(name)]
             try:
-                report(title, case, await measure(case, names, arguments.rounds, Path(path), tls))
+                results[title] = await measure(case, names, arguments.rounds, Path(path), tls)
+                report(title, case, results[title])
             except Unavailable as reason:
                 print(f"\n{title}: SKIPPED: {reason}")
             for name in set(wanted) - set(names):
                 print(f"  SKIPPED: {name} is not installed")
+    if arguments.chart:
+        arguments.chart.write_text(chart.draw(results))
 
 
 if __name__ == "__main__":
@@ -87,6 +91,7 @@ if __name__ == "__main__":
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"a case, a pattern, or one of {', '.join(GROUPS)}")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", nargs="+", metavar="CONTESTANT", help=", ".join(proxies.PROXIES))
+    parser.add_argument("--chart", type=Path, metavar="FILE", help="also draw the headline cases as SVG")
     arguments, titles = parser.parse_args(), []
     for name in arguments.names or ["targets"]:
         titles += GROUPS.get(name) or [title for title in CASES if fnmatch(title, name)] or parser.error(f"no {name}")

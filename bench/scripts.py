@@ -45,6 +45,7 @@ class Script:
     """Stands once in each event."""
     last_words: bytes = b"[DONE]"
     """Stands at the end of a whole answer."""
+    streams: bool = True
 
     def whole(self, events):
         """The same answer with this many tokens, sent at once."""
@@ -58,7 +59,7 @@ class Script:
         fields = {
             "messages": [turn] * max(prompt_bytes // 2000, 1),
             "model": model,
-            "stream": b"chunked" in self.opening[:200],
+            "stream": self.streams,
         }
         body = json.dumps(fields, ensure_ascii=False).encode()
         token = jwt.encode({"sub": caller, "exp": time.time() + 86400}, JWT_SECRET)
@@ -113,7 +114,7 @@ def json_answer(size):
     vector = [round(numbers.uniform(-1, 1), 8) for _ in range(size // 12)]
     body = json.dumps({"data": [{"embedding": vector}], "usage": {"prompt_tokens": 9, "total_tokens": 9}}).encode()
     head = b"HTTP/1.1 200 OK\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n" % len(body)
-    return Script("/v1/embeddings", head + body, last_words=b"total_tokens")
+    return Script("/v1/embeddings", head + body, last_words=b"total_tokens", streams=False)
 
 
 def _recorded(name, target, in_token, last_words):

@@ -20,7 +20,7 @@ HOP_BY_HOP = frozenset(
         b"upgrade",
     }
 )
-
+_NOT_ON_A_STREAM = HOP_BY_HOP | {b"content-length", b"content-encoding", b"cache-control", b"x-accel-buffering"}
 
 _CREDENTIAL_WORDS = re.compile(rb"auth|key|token|secret")
 
@@ -51,6 +51,20 @@ def end_to_end(headers: Headers, dropped: frozenset[bytes] = HOP_BY_HOP) -> Head
 def joined(headers: Headers, name: bytes) -> bytes:
     """All values of a repeated header, as one list."""
     return b", ".join([value for key, value in headers if key == name])
+
+
+def without(headers: Headers, *names: bytes) -> Headers:
+    return [header for header in headers if header[0] not in names]
+
+
+def stream_headers(headers: Headers) -> Headers:
+    """The upstream's headers, with those that keep the next hops from buffering a stream."""
+    stricter = [word for word in tokens(joined(headers, b"cache-control")) if word in (b"no-store", b"private")]
+    return [
+        *end_to_end(headers, _NOT_ON_A_STREAM),
+        (b"cache-control", b", ".join((b"no-cache, no-transform", *stricter))),
+        (b"x-accel-buffering", b"no"),
+    ]
 
 
 def serialize(first_line: bytes, headers: Iterable[tuple[bytes, bytes]]) -> bytes:

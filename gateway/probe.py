@@ -12,7 +12,7 @@ from gateway.dialects.base import HeartbeatStyle
 from gateway.dialects.generic import Generic
 from gateway.downstream.request import Request
 from gateway.failures import SHUTDOWN, Outcome, Refusal
-from gateway.relay.attempt import stream_headers
+from gateway.headers import stream_headers
 from gateway.relay.reader import Reader
 from gateway.relay.seam import Ending, Head
 from gateway.settings import StreamSettings

@@ -15,11 +15,10 @@ from gateway.downstream.peek import peek
 from gateway.downstream.request import Request
 from gateway.failover.feeding import feed
 from gateway.failures import SHUTDOWN, Outcome, Refusal
-from gateway.headers import tokens
+from gateway.headers import stream_headers, tokens
 from gateway.inference import Purpose
 from gateway.jsontext import as_text
 from gateway.model_list import serve_union
-from gateway.relay.attempt import stream_headers
 from gateway.relay.call import Call
 from gateway.relay.reader import FAILED_ID, Reader
 from gateway.relay.stream import Stream

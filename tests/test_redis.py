@@ -7,6 +7,7 @@ import time
 
 import pytest
 
+from gateway.compression import zstd
 from gateway.demo.script import TOKENS
 from tests.harness import until
 from tests.harness.credentials import AUTH, BACKEND, BACKEND_KEY, bearer
@@ -72,6 +73,8 @@ async def test_every_key_expires_has_a_version_and_holds_no_credential(two, upst
 
     redis.client.config_set("rdbcompression", "no")
     stored = b"".join(key + redis.client.dump(key) for key in redis.client.scan_iter())
+    [log] = redis.client.keys("*:log:*")
+    stored += b"".join(zstd.decompress(entry[b"batch"]) for _, entry in redis.client.xrange(log))
     cookie = accepted.header("set-cookie").split(";")[0].partition("=")[2]
     assert "你好".encode() in stored
     assert not any(secret.encode() in stored for secret in (BACKEND_KEY, "SECRET", cookie, *KEY.values()))

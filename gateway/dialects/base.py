@@ -74,6 +74,7 @@ class Dialect:
         self.complete = False
         self.failure: Failure | None = None
         self.usage: dict[str, int] = {}
+        self._finished: dict[str, bool] | None = None
 
     # Reading a request
 
@@ -136,6 +137,19 @@ class Dialect:
             self.has_token = True
             self.first_text_bytes = len(as_text(content).encode(errors="replace"))
             self.worth_reading = _search_for(self.marks)
+
+    def _on_choice(self, index: object, *, is_finished: bool) -> None:
+        """For an API that can give several answers at once. Its marks must find any index above 0."""
+        finished = self._finished = self._finished or {}
+        key = str(index or 0)
+        finished[key] = is_finished or finished.get(key, False)
+        if self.has_token:
+            # No mark would show that choice 0 has begun.
+            self.worth_reading = _search_for(self.marks) if "0" in finished else len
+
+    @property
+    def _all_choices_finished(self) -> bool:
+        return self._finished is not None and all(self._finished.values())
 
     def _on_usage(self, usage: object) -> None:
         if isinstance(usage, dict):

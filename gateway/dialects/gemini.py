@@ -31,8 +31,6 @@ class Gemini(Dialect):
     input_fields = ("promptTokenCount", "toolUsePromptTokenCount")
     output_fields = ("candidatesTokenCount", "thoughtsTokenCount")
 
-    _finished: dict[str, bool] | None = None
-
     @classmethod
     def asks_to_stream(cls, stream_field: object, *, declared: bool) -> bool:
         return False  # Without `alt=sse` the answer is one JSON array.
@@ -42,18 +40,14 @@ class Gemini(Dialect):
 
     def _on_payload(self, payload: Payload) -> None:
         self._on_usage(payload.get("usageMetadata"))
-        finished = self._finished = self._finished or {}
         for candidate in as_objects(payload.get("candidates")):
             if not self.has_token and (token := _token_in(candidate)):
                 self._on_token(token)
-            index = str(candidate.get("index") or 0)
-            finished[index] = bool(candidate.get("finishReason")) or finished.get(index, False)
-        if finished and "0" not in finished:
-            self.worth_reading = len  # No mark would show that candidate 0 has begun.
+            self._on_choice(candidate.get("index"), is_finished=bool(candidate.get("finishReason")))
         if as_object(payload.get("promptFeedback")).get("blockReason"):
             self.complete = True
-        elif finished:
-            self.complete = all(finished.values())
+        elif self._finished:
+            self.complete = self._all_choices_finished
 
     def heartbeat(self, style: HeartbeatStyle, ending: bytes) -> bytes:
         # Google's SDKs raise at a comment, or silently lose the event after it.

@@ -20,7 +20,6 @@ class OpenAIChat(Dialect):
     input_fields = ("prompt_tokens",)
     output_fields = ("completion_tokens",)
 
-    _finished: dict[str, bool] | None = None
     _done_seen = False
 
     def _has_shape(self, payload: Payload) -> bool:
@@ -39,18 +38,14 @@ class OpenAIChat(Dialect):
 
     def _on_payload(self, payload: Payload) -> None:
         self._on_usage(payload.get("usage") or as_object(payload.get("x_groq")).get("usage"))
-        finished = self._finished = self._finished or {}
         for choice in as_objects(payload.get("choices")):
             if not self.has_token and (token := _token_in(choice)):
                 self._on_token(token)
-            index = str(choice.get("index") or 0)
             reason = as_text(choice.get("finish_reason"))
-            finished[index] = bool(reason) or finished.get(index, False)
+            self._on_choice(choice.get("index"), is_finished=bool(reason))
             if reason in _FAILED_FINISHES and not self.failure:
                 self.failure = Failure(Outcome.UPSTREAM_ERROR, f"The upstream stopped the answer: {reason}.")
-        if finished and "0" not in finished:
-            self.worth_reading = len  # No mark would show that choice 0 has begun.
-        self.complete = self._done_seen or (bool(finished) and all(finished.values()))
+        self.complete = self._done_seen or self._all_choices_finished
 
 
 def _token_in(choice: Payload) -> object:

@@ -13,7 +13,7 @@ from starlette.types import Scope
 
 from gateway.access.caller import Caller
 from gateway.downstream.response import Response
-from gateway.headers import Headers, joined, tokens
+from gateway.headers import Headers, joined, tokens, without
 
 EXTENSION = "gateway.response"
 """The key of the Response in an ASGI scope's `extensions`."""
@@ -100,7 +100,7 @@ class Request:
         """Remove a header, so that it is not forwarded."""
         value = self.by_name.pop(name, None)
         if value is not None:
-            self.headers = [header for header in self.headers if header[0] != name]
+            self.headers = without(self.headers, name)
         return value
 
     def parameter(self, name: bytes) -> bytes | None:

@@ -13,7 +13,7 @@ from gateway.alarm import Alarm
 from gateway.compression import decoder_for
 from gateway.dialects.base import is_whole_record
 from gateway.failures import Error, Failure, Outcome
-from gateway.headers import HOP_BY_HOP, Headers, end_to_end, joined, tokens
+from gateway.headers import Headers, end_to_end, stream_headers, without
 from gateway.jsontext import dumps
 from gateway.relay.call import Call
 from gateway.relay.coalescing import Coalescer
@@ -32,7 +32,6 @@ LINE_WAIT_SECONDS = 0.05
 # A body that is still undecided after this much is only blank lines.
 _SNIFF_BYTES = 1024
 
-_NOT_ON_A_STREAM = HOP_BY_HOP | {b"content-length", b"content-encoding", b"cache-control", b"x-accel-buffering"}
 _BROKE_OFF = Failure(Outcome.UPSTREAM_TRUNCATED, "The upstream's connection broke before the answer was complete.")
 _KEY_REFUSED = Error(401, "upstream_key_refused", "The upstream refused the key that the gateway holds for it.")
 
@@ -43,11 +42,11 @@ class Attempt:
         "_body",
         "_call",
         "_framer",
-        "_gatherer",
         "_gathers_errors",
         "_is_closed",
         "_omits_blank_lines",
         "_paused",
+        "_stage",
         "_task",
         "_undecided",
         "_upstream",
@@ -69,7 +68,7 @@ class Attempt:
         self._gathers_errors = gathers_errors or upstream.custody is not None
         self._call = call
         self._upstream = upstream
-        self._gatherer: Gatherer | Coalescer | None = None
+        self._stage: Gatherer | Coalescer | None = None
         self.receiver = receiver
         self._body: Valve | None = None
         self._framer: Framer | None = None
@@ -102,8 +101,8 @@ class Attempt:
             task.cancel()
         if self._body:
             self._body.close()
-        if self._gatherer:
-            self._gatherer.close()
+        if self._stage:
+            self._stage.close()
         if self._alarm:
             self._alarm.close()
         framer, self._framer = self._framer, None
@@ -163,12 +162,12 @@ class Attempt:
         is_read = head.dialect or gathers or self.receiver.committed
         decoder = decoder_for(named.get(b"content-encoding", b"")) if is_read else None
         if decoder:
-            head = head._replace(headers=_without(headers, b"content-encoding", b"content-length"))
+            head = head._replace(headers=without(headers, b"content-encoding", b"content-length"))
         consumer: Consumer = self
         if gathers:
-            consumer = self._gatherer = Gatherer(partial(self._on_refusal, head))
+            consumer = self._stage = Gatherer(partial(self._on_refusal, head))
         elif head.dialect and self._call.route.metronome:
-            consumer = self._gatherer = Coalescer(self, body, self._call.route.metronome)
+            consumer = self._stage = Coalescer(self, body, self._call.route.metronome)
         if decoder:
             consumer = self._body = DecodedBody(body, decoder, consumer)
         if head.dialect and not named.get(b"content-type"):
@@ -187,8 +186,8 @@ class Attempt:
             body = custody.redacted(body)
             if head.status == 401:  # These quote the key, in more ways than can be listed.
                 body = dumps(self._call.error_dialect.error_object(_KEY_REFUSED))
-                headers = [*_without(headers, b"content-type"), (b"content-type", b"application/json")]
-        headers = [*_without(headers, b"content-length"), (b"content-length", b"%d" % len(body))]
+                headers = [*without(headers, b"content-type"), (b"content-type", b"application/json")]
+        headers = [*without(headers, b"content-length"), (b"content-length", b"%d" % len(body))]
         self.receiver.refuse(Head(head.status, headers), body)
 
     def _start(self, head: Head) -> None:
@@ -241,7 +240,7 @@ class Attempt:
         if self._undecided:
             (head, start), self._undecided = self._undecided, None
             if is_stream and head.dialect:
-                headers = _without(head.headers, b"content-type")
+                headers = without(head.headers, b"content-type")
                 self._start(head._replace(headers=[*headers, (b"content-type", head.dialect.media_type)]))
             else:
                 self._start(head._replace(dialect=None))
@@ -276,26 +275,12 @@ class Attempt:
                 self.receiver.write(block, events)
 
 
-def stream_headers(headers: Headers) -> Headers:
-    """The upstream's headers, with those that keep the next hops from buffering a stream."""
-    stricter = [word for word in tokens(joined(headers, b"cache-control")) if word in (b"no-store", b"private")]
-    return [
-        *end_to_end(headers, _NOT_ON_A_STREAM),
-        (b"cache-control", b", ".join((b"no-cache, no-transform", *stricter))),
-        (b"x-accel-buffering", b"no"),
-    ]
-
-
 def _end_of_line(data: bytes) -> int:
     """Where the first line ends, with the blank line after it if there is one."""
     end = data.find(LF) + 1 or len(data)
     return end + data.startswith(b"\n", end) + 2 * data.startswith(b"\r\n", end)
 
 
-def _without(headers: Headers, *names: bytes) -> Headers:
-    return [header for header in headers if header[0] not in names]
-
-
 def _without_repeated_singletons(headers: Headers) -> Headers:
     singletons = {name: value for name, value in headers if name in (b"date", b"server")}
-    return _without(headers, *singletons) + list(singletons.items())
+    return without(headers, *singletons) + list(singletons.items())

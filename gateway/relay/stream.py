@@ -9,9 +9,8 @@ from gateway.dialects import read_with
 from gateway.dialects.base import HeartbeatStyle, read_error
 from gateway.downstream.response import error_answer
 from gateway.failures import Error, Failure, Outcome
-from gateway.headers import media_type
+from gateway.headers import media_type, stream_headers
 from gateway.jsontext import loads
-from gateway.relay.attempt import stream_headers
 from gateway.relay.call import Call
 from gateway.relay.seam import GONE, Ending, Feeder, Head, Receiver, Sink
 from gateway.scanning import LONG_BYTES, outline

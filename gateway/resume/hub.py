@@ -8,7 +8,7 @@ from typing import Protocol
 from gateway.alarm import Alarm
 from gateway.dialects.base import HeartbeatStyle
 from gateway.failures import Failure, Outcome
-from gateway.relay.attempt import stream_headers
+from gateway.headers import stream_headers
 from gateway.relay.seam import Ending, Head
 from gateway.relay.stream import Stream
 from gateway.resume.kept import LEFT_BEHIND, Claim, Follower

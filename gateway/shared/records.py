@@ -2,6 +2,7 @@
 
 import msgspec
 
+from gateway.compression import zstd
 from gateway.dialects import DIALECTS
 from gateway.failures import Outcome
 from gateway.relay.seam import Ending, Head
@@ -66,4 +67,14 @@ class Command(msgspec.Struct, tag=True, array_like=True):
 encode = msgspec.msgpack.Encoder().encode
 decode_record = msgspec.msgpack.Decoder(Record).decode
 decode_message = msgspec.msgpack.Decoder(Presence | Command).decode
-decode_batch = msgspec.msgpack.Decoder(list[bytes]).decode
+_decode_events = msgspec.msgpack.Decoder(list[bytes]).decode
+_compressor = zstd.ZstdCompressor(level=1)  # Making one costs more than a batch.
+
+
+def encode_batch(events: list[bytes]) -> bytes:
+    """A stream's events differ in little more than their token, so even four shrink to a third."""
+    return _compressor.compress(encode(events), zstd.ZstdCompressor.FLUSH_FRAME)
+
+
+def decode_batch(batch: bytes) -> list[bytes]:
+    return _decode_events(zstd.decompress(batch))

@@ -16,7 +16,7 @@ from gateway.resume.log import BATCH_BYTES
 from gateway.resume.store import MemoryStore
 from gateway.routing import Route
 from gateway.shared.link import TICK_SECONDS, Argument, Link, Ticker, Unavailable
-from gateway.shared.records import Command, Presence, Record, decode_message, encode
+from gateway.shared.records import Command, Presence, Record, decode_message, encode, encode_batch
 from gateway.shared.remote import BENEFIT_OF_DOUBT_SECONDS, PRESENCE_SECONDS, RemoteStream
 
 # With the benefit of the doubt, a reader hears of its owner's death within 7 s.
@@ -240,15 +240,15 @@ class RedisStore(MemoryStore):
                 continue
             after = max(copy.events, log.trimmed)
             events = log.read(after) if after < log.count else []
-            last, batch = after + len(events), encode(events) if events else b""
-            room -= len(batch)
+            last, size, batch = after + len(events), sum(map(len, events)), encode_batch(events) if events else b""
+            room -= size
             is_last = hub.ending is not None and last == log.count
             if last < log.count:
                 self._urgent.add(hub)
                 state = (*state[:2], None)  # The ending goes with the last event, never before.
             record = encode(Record.of(hub, with_ending=is_last)) if state != copy.state else b""
             keep_ms = int(hub.route.resume.keep * 1000) if is_last else ""
-            arguments += [hub.id, after, last, log.trimmed, batch, record, keep_ms, _ttl_ms(hub)]
+            arguments += [hub.id, after, last, log.trimmed, size, batch, record, keep_ms, _ttl_ms(hub)]
             arguments += [hub.claim.key.hex() if hub.claim else "", int(not hub.failed_before_first_event)]
             written.append((hub, last, state))
         return arguments, written

@@ -9,7 +9,7 @@ import httpx
 from gateway.dialects.base import Dialect
 from gateway.downstream.request import Request
 from gateway.failures import Refusal
-from gateway.headers import HOP_BY_HOP, Headers, end_to_end, is_credential, joined
+from gateway.headers import HOP_BY_HOP, Headers, end_to_end, is_credential, joined, without
 from gateway.settings import RouteSettings, UpstreamSettings
 from gateway.upstream.custody import WITHHELD_REQUEST_HEADERS, Custody
 from gateway.upstream.health import Health
@@ -84,7 +84,7 @@ class Upstream:
             ours = ours + self.custody.key_headers(dialect, path)
         if ours:
             replaced = dict(ours)
-            headers = [header for header in headers if header[0] not in replaced] + list(replaced.items())
+            headers = without(headers, *replaced) + list(replaced.items())
         if request.declares_body:
             headers.append((b"content-length", b"%d" % len(body)))
         extensions = {"target": path + self._query_for(request, withhold), "sent": sent}
@@ -132,5 +132,5 @@ def _with_forwarded(headers: Headers, request: Request) -> Headers:
     if not request.via_trusted_proxy:
         headers = [h for h in headers if not h[0].startswith((b"x-forwarded-", b"forwarded", b"x-real-ip"))]
     chain = b", ".join(filter(None, (joined(headers, b"x-forwarded-for"), request.peer.encode())))
-    kept = [header for header in headers if header[0] not in (b"x-forwarded-for", b"x-forwarded-proto")]
+    kept = without(headers, b"x-forwarded-for", b"x-forwarded-proto")
     return [*kept, (b"x-forwarded-for", chain), (b"x-forwarded-proto", request.scheme.encode())]

@@ -3,9 +3,11 @@
 import asyncio
 import json
 import os
+import random
 import shutil
 import socket
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
+from itertools import cycle
 from pathlib import Path
 
 import pytest
@@ -14,6 +16,10 @@ from tests.harness import until
 
 ROOT = Path(__file__).parents[2]
 JS = ROOT / "tests" / "js"
+
+# Below the ephemeral ports, and a thousand for each of pytest's workers.
+_first_port = 12000 + 1000 * int(os.environ.get("PYTEST_XDIST_WORKER", "gw16")[2:])
+_own_ports = cycle(random.sample(range(_first_port, _first_port + 1000), 1000))
 
 
 def lacking(reason):
@@ -65,8 +71,10 @@ async def in_node(body):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as sock:
-        return sock.getsockname()[1]
+    """One that the kernel gives to nobody else meanwhile, as it would one that it had chosen itself."""
+    for port in _own_ports:
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 def accepts(port):

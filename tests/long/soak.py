@@ -84,7 +84,7 @@ class Model(Upstream):
             return exchange.answer(chance.choice([400, 429, 500, 529]), {"error": {"message": "no"}})
         if fault == "hang":
             return None
-        said = request["messages"][-1]["content"].count("字")
+        said = sum(each["content"].count("字") for each in request["messages"] if each["role"] == "assistant")
         events = [token(exchange.target, word) for word in words(plan)[said:]]
         if is_chat:
             events += [STOP + DONE]

@@ -2,7 +2,7 @@
 --   process:P    hash    exists while process P lives; beat counts its complete syncs, and serial all
 --   inbox:P      list    messages for P
 --   stream:ID    hash    record, process, count, trimmed, ended (when it can no longer be found)
---   log:ID       stream  batches of events; an entry's id is the number of its last event
+--   log:ID       stream  compressed batches of events; an entry's id is the number of its last event
 --   key:DIGEST   string  the stream that an idempotency key started
 --   open:C, tokens:DAY:C  hash  each process's own count for caller C
 --   recent:C     zset    C's requests in the last minute

@@ -7,7 +7,7 @@ redis.call('PEXPIRE', key('process', me), life_ms)
 local rewinds = {}
 for _ = 1, tonumber(take()) do
   local id, after, last, trimmed = take(), tonumber(take()), tonumber(take()), tonumber(take())
-  local batch, record, keep_ms, ttl, digest, holds_key = take(), take(), take(), take(), take(), take()
+  local size, batch, record, keep_ms, ttl, digest, holds_key = take(), take(), take(), take(), take(), take(), take()
   local stream, log = key('stream', id), key('log', id)
   local known, count, was_trimmed = unpack(redis.call('HMGET', stream, 'process', 'count', 'trimmed'))
   count = tonumber(count or 0)
@@ -16,7 +16,7 @@ for _ = 1, tonumber(take()) do
     rewinds[#rewinds + 1] = { id, count }
   else
     if last > count and batch ~= '' then
-      redis.call('XADD', log, string.format('%d-0', last), 'after', after, 'batch', batch)
+      redis.call('XADD', log, string.format('%d-0', last), 'after', after, 'batch', batch, 'size', size)
     end
     if trimmed > tonumber(was_trimmed or 0) then
       redis.call('XTRIM', log, 'MINID', string.format('%d-0', trimmed + 1))
@@ -69,7 +69,7 @@ for i = 1, tonumber(take()) do
       for _, entry in ipairs(redis.call('XRANGE', key('log', id), string.format('%d-0', cursor + 1), '+', 'COUNT', 32)) do
         if size > bytes_each then break end
         batches[#batches + 1] = { tonumber(entry[2][2]), entry[2][4] }
-        size = size + #entry[2][4]
+        size = size + entry[2][6]
       end
       if #batches == 0 then trimmed = count end -- Redis has evicted the log.
       bytes_left = bytes_left - size
