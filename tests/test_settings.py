@@ -117,3 +117,17 @@ def test_a_bad_variable_is_named(load, monkeypatch, name, value, message):
         load(ROUTE)
     assert str(raised.value).startswith(f"{name}: ")
     assert message in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("# A comment\nworkers =\u00a01", "no-break space"),
+        ("listen = “a”", "left double quotation mark"),
+        ("```toml\n", "Markdown fence"),
+    ],
+)
+def test_what_was_pasted_along_is_named(tmp_path, text, cause):
+    (tmp_path / "gateway.toml").write_text(text, encoding="utf-8")
+    with pytest.raises(BadSettings, match=cause):
+        load_settings(tmp_path / "gateway.toml")

@@ -1,7 +1,9 @@
 """Merging flags, variables and the file, and saying where a bad value came from."""
 
 import os
+import re
 import tomllib
+import unicodedata
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -50,10 +52,11 @@ def load_settings(
     file: Path | None = None, flags: Mapping[str, Any] | None = None, defaults: Mapping[str, Any] | None = None
 ) -> Settings:
     """Flags win over `GATEWAY_*` variables, and those over the file."""
+    text = _read_file(file) if file else ""
     try:
-        from_file = tomllib.loads(_read_file(file) if file else "")
+        from_file = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
-        raise BadSettings(f"{file}: not valid TOML: {error}") from None
+        raise BadSettings(f"{file}: not valid TOML: {error}{_what_stands_at(str(error), text)}") from None
     sources = [
         _Source("command line", flags or {}),
         _Source(None, _read_environment(mentioned=f"{flags} {from_file}")),
@@ -79,6 +82,16 @@ def _read_file(file: Path) -> str:
         raise BadSettings(f"{file}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise BadSettings(f"{file}: the file is not UTF-8 text; save it as UTF-8") from None
+
+
+def _what_stands_at(error: str, text: str) -> str:
+    """What comes along from a web page or a chat, and is easy to overlook."""
+    if not (place := re.search(r"line (\d+), column (\d+)", error)):
+        return ""
+    rest = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :]
+    if rest.startswith("```"):
+        return ": remove the Markdown fence"
+    return "" if rest[:1].isascii() else f": found a {unicodedata.name(rest[0], 'character outside ASCII').lower()}"
 
 
 def _read_environment(mentioned: str) -> dict[str, Any]:

@@ -72,8 +72,8 @@ async def in_node(body):
 
 def free_port():
     """One that the kernel gives to nobody else meanwhile, as it would one that it had chosen itself."""
-    for port in _own_ports:
-        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+    while True:
+        with suppress(OSError), socket.create_server(("127.0.0.1", port := next(_own_ports))):
             return port
 
 
