@@ -81,3 +81,20 @@ async def test_gathered_events_each_get_their_id(serve, upstream):
     await exchange.trickle(*TOKENS, DONE)
     exchange.end()
     assert [int(event[2].partition(b".")[2]) for event in events_in(await caller.read_all())] == list(range(3, 44))
+
+
+async def test_an_ending_that_is_split_is_not_held(serve, upstream):
+    caller = await (await serve(stream=NEVER)).call()
+    await (await upstream.next()).start().trickle(HELLO, HELLO + DONE[:9], DONE[9:])
+    await caller.read_until(DONE)
+
+
+@pytest.mark.usefixtures("quick_cut")
+async def test_a_cancel_comes_after_what_was_gathered(serve, upstream):
+    gateway = await serve(stream=NEVER)
+    caller, exchange = await fast_stream(gateway, upstream, headers=ON)
+    [coalescer] = gateway.server.gateway.proxy.router.routes[0].metronome.listeners
+    await exchange.trickle(*TOKENS)
+    await until(lambda: TOKENS[-1] in coalescer._held)
+    await gateway.call(caller.header("gateway-stream-url") + "/cancel")
+    assert (len(events_in(await caller.read_all())), last_error(caller.body)["code"]) == (41, "cancelled")

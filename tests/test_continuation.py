@@ -176,6 +176,18 @@ async def test_what_is_never_continued(gateway, upstream, spare, path, asked, se
     assert (spare.connections, gateway.server.gateway.proxy._budget.held) == (0, 0)
 
 
+async def test_after_a_tool_call_the_body_is_let_go_and_an_error_keeps_its_usage(gateway, upstream, spare):
+    caller = await gateway.call(body=REQUEST)
+    exchange, call = (await upstream.next()).start(), data({"choices": [{"delta": {"tool_calls": [{"index": 0}]}}]})
+    await exchange.trickle(HELLO, HELLO, call)
+    await caller.read_until(call)
+    assert gateway.server.gateway.proxy._budget.held == 0
+    await exchange.trickle(data({"error": {"message": "no"}}), data({"usage": {"completion_tokens": 5}}), DONE)
+    exchange.end()
+    assert (await caller.read_all()).endswith(DONE)
+    assert (await gateway.log_lines())[0]["output_tokens"] == 5
+
+
 async def test_a_whole_answer_passes_untouched_and_a_caller_who_leaves_stops_a_continuation(gateway, upstream, spare):
     caller = await gateway.call(body=REQUEST)
     (await upstream.next()).start().send(HELLO, DONE).end()

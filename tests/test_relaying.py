@@ -175,13 +175,16 @@ async def test_an_ending_counts_although_its_text_is_not_utf8(gateway, upstream)
     assert await gateway.outcomes() == {"completed": 1}
 
 
-async def test_gemini_is_charged_its_latest_usage_when_the_caller_leaves(gateway, upstream):
+@pytest.mark.parametrize("last", [b": alive\n\n", data({"error": {"message": "no"}})])
+async def test_gemini_is_charged_its_latest_usage_when_the_caller_leaves(gateway, upstream, last):
     caller = await gateway.call("/v1beta/models/m:streamGenerateContent?alt=sse")
     exchange = (await upstream.next()).start()
     for count in (3, 8):
         usage = {"promptTokenCount": 2, "candidatesTokenCount": count}
         exchange.send(data({"candidates": [{"content": {"parts": [{"text": "a"}]}}], "usageMetadata": usage}))
         await caller.read()
+    exchange.send(last)
+    await caller.read()
     caller.close()
     [line] = await gateway.log_lines()
     assert (line["input_tokens"], line["output_tokens"]) == (2, 8)

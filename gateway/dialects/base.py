@@ -58,8 +58,8 @@ class Dialect:
 
     marks: ClassVar[str]
     """A pattern found in every event but an error that matters after the first token. No other is parsed."""
-    restates_usage: ClassVar[bool] = False
-    """Every event has the usage so far, so it is taken from the last."""
+    restated_usage: ClassVar[bytes | None] = None
+    """The key under which every event has the usage so far. It is then taken from the last."""
     input_fields: ClassVar[tuple[str, ...]] = ()
     output_fields: ClassVar[tuple[str, ...]] = ()
 
@@ -136,7 +136,7 @@ class Dialect:
         if not self.has_token:
             self.has_token = True
             self.first_text_bytes = len(as_text(content).encode(errors="replace"))
-            self.worth_reading = _search_for(self.marks)
+            self.worth_reading = search_for(self.marks)
 
     def _on_choice(self, index: object, *, is_finished: bool) -> None:
         """For an API that can give several answers at once. Its marks must find any index above 0."""
@@ -145,7 +145,7 @@ class Dialect:
         finished[key] = is_finished or finished.get(key, False)
         if self.has_token:
             # No mark would show that choice 0 has begun.
-            self.worth_reading = _search_for(self.marks) if "0" in finished else len
+            self.worth_reading = search_for(self.marks) if "0" in finished else len
 
     @property
     def _all_choices_finished(self) -> bool:
@@ -226,7 +226,8 @@ class Dialect:
 
 
 @cache
-def _search_for(marks: str) -> Callable[[bytes], bool]:
+def search_for(marks: str) -> Callable[[bytes], bool]:
+    """Whether a block has these marks, or those of an error."""
     return searcher(rf'{marks}|error"|event:\s*error')
 
 

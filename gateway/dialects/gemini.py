@@ -27,7 +27,7 @@ class Gemini(Dialect):
     request_header = key_header = b"x-goog-api-key"
     takes_ids = False
     marks = r'(?:finish|block)Reason"|index"\s*:\s*[1-9]'
-    restates_usage = True
+    restated_usage = b'"usageMetadata"'
     input_fields = ("promptTokenCount", "toolUsePromptTokenCount")
     output_fields = ("candidatesTokenCount", "thoughtsTokenCount")
 

@@ -9,6 +9,7 @@ from gateway.jsontext import as_object, as_objects, as_text, dumps
 
 class AnthropicSplicer(Splicer):
     budget_fields = ("max_tokens",)
+    beyond_text = r'"type"\s*:\s*"\w*(?:tool_use|thinking)"'
 
     def __init__(self) -> None:
         super().__init__()

@@ -34,6 +34,7 @@ _SELF_HOSTED = {"continue_final_message": True, "add_generation_prompt": False}
 
 class ChatSplicer(Splicer):
     budget_fields = ("max_tokens", "max_completion_tokens")
+    beyond_text = r'"(?:tool_calls|function_call)"\s*:\s*(?:\[\s*)?\{|"(?:refusal|signature)"\s*:\s*"[^"]'
 
     _identity: Payload | None = None
 

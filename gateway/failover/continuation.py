@@ -1,6 +1,7 @@
 """The stage that asks for the rest of an answer that broke off, and splices it in."""
 
 import asyncio
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -8,7 +9,7 @@ from time import monotonic
 
 from gateway.dialects import read_with
 from gateway.dialects.anthropic import Anthropic
-from gateway.dialects.base import DONE, Dialect, Payload, data_values
+from gateway.dialects.base import DONE, Dialect, Payload, data_values, search_for
 from gateway.dialects.openai_chat import OpenAIChat
 from gateway.failover import verdict
 from gateway.failover.anthropic_splicer import AnthropicSplicer
@@ -40,6 +41,7 @@ class Continuation:
         self._report = report
         self._on_splice = on_splice
         self._splicer = SPLICERS[call.expected]()
+        self._is_notable = search_for(f"{call.expected.marks}|{self._splicer.beyond_text}")
         self._transcript = Transcript()  # What the splicer has yet to hear of.
         self.dialect = call.follow(call.expected)
         self._is_watching = True
@@ -130,7 +132,7 @@ class Continuation:
     def _watch(self, block: bytes, events: int) -> None:
         if len(block) >= LONG_BYTES:  # No text comes in such pieces.
             self._stop_watching()
-        elif not self.dialect.worth_reading(block):
+        elif self.dialect.has_token and not self._is_notable(block):
             self._transcript.add(block)
         elif self._breaks_off_in(block):
             return
@@ -148,9 +150,9 @@ class Continuation:
                     self._pass_on(block[:start])
                 self._break_off(partial(_tell_error_event, self._receiver, event))
                 return True
-            # How an answer begins mostly tells whether it can be continued, and so whether its body is needed.
             (self._transcript.add if had_token else self._note)(event)
-            if self.dialect.failure or self.dialect.free_form or not self._splicer.can_continue:
+            is_text = self._splicer.can_continue and not re.search(self._splicer.beyond_text.encode(), event)
+            if self.dialect.failure or self.dialect.free_form or not is_text:
                 self._stop_watching()
                 break
             start += len(event)

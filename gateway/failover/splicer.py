@@ -21,6 +21,8 @@ _ASK = (
 
 class Splicer(ABC):
     budget_fields: ClassVar[tuple[str, ...]]
+    beyond_text: ClassVar[str]
+    """A pattern that shows, with no parsing, the usual ways in which an answer stops being plain text."""
 
     def __init__(self) -> None:
         self.can_continue = True

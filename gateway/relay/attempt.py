@@ -92,6 +92,8 @@ class Attempt:
         self.receiver.end(failure, self.close())
 
     def close(self, *, at_clean_end: bool = False) -> bytes:
+        if self._stage:
+            self._stage.close()  # First, since it may still have events to pass on.
         if self._is_closed:
             return b""
         self._is_closed = True
@@ -101,8 +103,6 @@ class Attempt:
             task.cancel()
         if self._body:
             self._body.close()
-        if self._stage:
-            self._stage.close()
         if self._alarm:
             self._alarm.close()
         framer, self._framer = self._framer, None
@@ -214,7 +214,7 @@ class Attempt:
                 cause = f"The upstream sent an event of over {limit} bytes (max_event_bytes)."
                 self.receiver.end(Failure(Outcome.EVENT_TOO_LARGE, cause), self.close())
             self._watch_lines(restart=bool(block))
-        return events
+        return 0 if framer.held_bytes else events
 
     def finish(self, clean: bool) -> None:
         if self._undecided:

@@ -22,7 +22,7 @@ class Framing(Protocol):
     receiver: Receiver
 
     def feed(self, data: bytes) -> int:
-        """Returns how many events went on."""
+        """Returns how many events went on, or 0 if another has begun."""
 
     def finish(self, clean: bool) -> None: ...
 
@@ -85,8 +85,8 @@ class Coalescer:
             self._attempt.finish(clean)
 
     def close(self) -> None:
-        self._attempt = None
         self._stop()
+        self._attempt = None
 
     def on_tick(self) -> None:
         self._tap.read_now()

@@ -61,7 +61,7 @@ class Stream:
         self._on_end = on_end
         self._alarm = Alarm(self._on_alarm)
         self._head: Head | None = None
-        self._kept = b""  # The end of what has come.
+        self._kept = b""  # The end of a body that is no stream, or a stream's latest usage.
         self._bytes = 0  # Since the first token.
         self._envelope = 0  # What surrounds the text in a token's event.
         self._relays_events = self._over = False
@@ -113,7 +113,8 @@ class Stream:
             tally.events += events
         elif self.dialect.free_form and not self.dialect.complete:
             self._last_sign = now
-        self._kept = data
+        if self.dialect.restated_usage:
+            self._keep_usage(data)
         if size >= LONG_BYTES or self.dialect.worth_reading(data):
             self._read_and_write(data, events)
         else:
@@ -185,6 +186,10 @@ class Stream:
             self.tally.status = head.status
             self._sink.start(head)
 
+    def _keep_usage(self, block: bytes) -> None:
+        if (key := self.dialect.restated_usage) and (start := block.rfind(key)) >= 0:
+            self._kept = block[start : start + _USAGE_BYTES]
+
     def _write_plain(self, data: bytes) -> None:
         if self._over:
             return
@@ -201,7 +206,6 @@ class Stream:
         """The slow way: before the first token, and around the ending."""
         dialect, gist = self.dialect, outline(block)
         pieces = dialect.framer.split(gist)
-        self._kept = gist
         for index, piece in enumerate(pieces):
             if dialect.worth_reading(piece):
                 dialect = self.dialect = read_with(dialect, piece)
@@ -266,7 +270,7 @@ class Stream:
     def _end_events(self, failure: Failure | None, tail: bytes) -> None:
         clean = failure is None
         if tail and self._failed_at is None:
-            self._kept += tail[-_KEPT_BYTES:]
+            self._keep_usage(tail)
             self.dialect = read_with(self.dialect, tail, is_tail=True)
         dialect = self.dialect
         if dialect.failure:
@@ -327,8 +331,8 @@ class Stream:
         """Every stream leaves through here, once."""
         if self._paused_at is not None:
             self._account_for_pause()
-        if self._relays_events and self.dialect.restates_usage:
-            self.dialect.read_answer_end(self._kept[-_USAGE_BYTES:])
+        if self._relays_events and self._kept:
+            self.dialect.read_answer_end(self._kept)
         self._paused_at, self._kept, self._relays_events = None, b"", False
         self._alarm.close()
         self._call.body.release()
