@@ -257,3 +257,17 @@ async def test_comments_do_not_keep_a_finished_generic_stream_open(serve, upstre
     await gateway.call("/events")
     await _comment_until_closed(exchange := (await upstream.next()).start().send(b"event: done\ndata: 1\n\n"), 200)
     assert exchange.closed.is_set()
+
+
+async def test_a_blocked_prompt_stays_an_ending_whatever_follows(gateway, upstream):
+    caller = await gateway.call(GEMINI)
+    blocked, more = data({"promptFeedback": {"blockReason": "OTHER"}}), data({"candidates": [{"index": 0}]})
+    (await upstream.next()).start().send(blocked, more).end()
+    assert (await caller.read_all(), caller.ending) == (blocked + more, "clean")
+
+
+async def test_an_index_that_is_no_number_is_the_first_choice(gateway, upstream):
+    caller = await gateway.call()
+    (await upstream.next()).start().send(chunk("a", index="first"), STOP).end()
+    await caller.read_all()
+    assert caller.ending == "clean"

@@ -74,7 +74,7 @@ class Dialect:
         self.complete = False
         self.failure: Failure | None = None
         self.usage: dict[str, int] = {}
-        self._finished: dict[str, bool] | None = None
+        self._finished: dict[int, bool] | None = None
 
     # Reading a request
 
@@ -141,11 +141,11 @@ class Dialect:
     def _on_choice(self, index: object, *, is_finished: bool) -> None:
         """For an API that can give several answers at once. Its marks must find any index above 0."""
         finished = self._finished = self._finished or {}
-        key = str(index or 0)
+        key = max(index, 0) if type(index) is int else 0
         finished[key] = is_finished or finished.get(key, False)
         if self.has_token:
             # No mark would show that choice 0 has begun.
-            self.worth_reading = search_for(self.marks) if "0" in finished else len
+            self.worth_reading = search_for(self.marks) if 0 in finished else len
 
     @property
     def _all_choices_finished(self) -> bool:

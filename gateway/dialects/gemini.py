@@ -31,6 +31,8 @@ class Gemini(Dialect):
     input_fields = ("promptTokenCount", "toolUsePromptTokenCount")
     output_fields = ("candidatesTokenCount", "thoughtsTokenCount")
 
+    _is_blocked = False
+
     @classmethod
     def asks_to_stream(cls, stream_field: object, *, declared: bool) -> bool:
         return False  # Without `alt=sse` the answer is one JSON array.
@@ -44,10 +46,8 @@ class Gemini(Dialect):
             if not self.has_token and (token := _token_in(candidate)):
                 self._on_token(token)
             self._on_choice(candidate.get("index"), is_finished=bool(candidate.get("finishReason")))
-        if as_object(payload.get("promptFeedback")).get("blockReason"):
-            self.complete = True
-        elif self._finished:
-            self.complete = self._all_choices_finished
+        self._is_blocked |= bool(as_object(payload.get("promptFeedback")).get("blockReason"))
+        self.complete = self._is_blocked or self._all_choices_finished
 
     def heartbeat(self, style: HeartbeatStyle, ending: bytes) -> bytes:
         # Google's SDKs raise at a comment, or silently lose the event after it.

@@ -36,6 +36,31 @@ _VOCABULARY = (
 )
 _WORDS = _VOCABULARY.split()
 
+_USAGE = {"prompt_tokens": 1, "completion_tokens": 2, "input_tokens": 3, "output_tokens": 4}
+_TYPICAL = {
+    "openai-chat": [
+        {"choices": [{"index": 0, "delta": {"content": "a", "tool_calls": None}, "finish_reason": None}]},
+        {"choices": [{"index": 0, "delta": {}, "finish_reason": "stop"}], "usage": _USAGE},
+    ],
+    "openai-responses": [
+        {"type": "response.output_text.delta", "delta": "a", "sequence_number": 1},
+        {"type": "response.completed", "response": {"usage": _USAGE, "error": None}},
+    ],
+    "anthropic": [
+        {"type": "content_block_start", "index": 0, "content_block": {"type": "text", "text": ""}},
+        {"type": "content_block_delta", "index": 0, "delta": {"type": "text_delta", "text": "a"}},
+        {"type": "message_delta", "usage": _USAGE},
+    ],
+    "gemini": [
+        {"candidates": [{"content": {"parts": [{"text": "a"}]}, "index": 0}]},
+        {"candidates": [{"finishReason": "STOP", "index": 0}]},
+        {"promptFeedback": {"blockReason": "OTHER"}},
+    ],
+    "ollama": [{"message": {"content": "a"}, "done": False}, {"message": {}, "done": True, "eval_count": 1}],
+    "ai-sdk-ui": [{"type": "text-delta", "delta": "a"}, {"type": "error", "errorText": "no"}],
+    "generic": [{"text": "a"}],
+}
+
 
 def _spelled(source, pieces, length=60):
     """Mostly of pieces that mean something, which random bytes seldom do."""
@@ -53,6 +78,14 @@ def _value(source, depth=0):
         case 4 | 5:
             return source.PickValueInList(_WORDS)
     return source.PickValueInList([None, True, False, "", 0, 1, 7, -1, 1.5, 10**30, float("inf")])
+
+
+def _altered(source, value):
+    if source.ConsumeIntInRange(0, 9) == 9:
+        return _value(source, depth=1)
+    if isinstance(value, dict):
+        return {name: _altered(source, each) for name, each in value.items()}
+    return [_altered(source, each) for each in value] if isinstance(value, list) else value
 
 
 def framer(source):
@@ -78,15 +111,17 @@ def dialects(source):
     """No event raises, and reading only those with marks finds the same ending as reading all."""
     kind = source.PickValueInList(list(DIALECTS.values()))
     thorough, quick = (kind(certain=certain, done=b"event: done") for certain in [source.ConsumeBool()] * 2)
-    splicer = SPLICERS.get(kind, lambda: None)()
+    splicer, events = SPLICERS.get(kind, lambda: None)(), []
     for _ in range(source.ConsumeIntInRange(1, 6)):
-        text = json.dumps(_value(source), separators=source.PickValueInList([(",", ":"), (", ", " : ")])).encode()
+        value = _altered(source, source.PickValueInList(_TYPICAL[kind.name]))
+        text = json.dumps(value, separators=source.PickValueInList([(",", ":"), (", ", " : ")])).encode()
         text = source.PickValueInList([text, text, text, text[: source.ConsumeIntInRange(0, 60)], b"[DONE]"])
         name = source.PickValueInList([b"", b"", b"event: error\n", b"event:done\n"])
         event = text + b"\n" if kind.framer is LineFramer else b"%bdata: %b\n\n" % (name, text)
+        events.append(event)
         thorough = read_with(thorough, event)
         quick = read_with(quick, event) if quick.worth_reading(event) else quick
-        assert (bool(quick.failure), quick.complete) == (bool(thorough.failure), thorough.complete)
+        assert (bool(quick.failure), quick.complete) == (bool(thorough.failure), thorough.complete), events
         if thorough.failure:
             assert thorough.error_frame(thorough.failure.error, 1).count(b"\n") <= 3
         verdict.on_error_event(event, held_key=False)
