@@ -104,7 +104,8 @@ class EventFramer(Framer):
     def feed(self, data: bytes) -> tuple[bytes, int]:
         if self._recent == b"\n\n" and len(data) <= self._max_event_bytes:
             # Nearly every read of a live model is exactly one event.
-            if is_plain_event(data) and CR not in data:
+            line, _, rest = data.partition(b"\n")
+            if ((rest == b"\n" and line[:5] == b"data:") or is_plain_event(data)) and CR not in data:
                 return data, 1
             if data.endswith((b"\n\n", b"\n\r\n")):
                 return data, count_events(data)
