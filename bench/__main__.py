@@ -28,17 +28,19 @@ _PACE_PERCENT = 95
 async def measure(case, names, rounds, folder, tls):
     """Each contestant's figures. All wait on the proxies' core, and one at a time gets the load."""
     results = {name: [] for name in names}
-    for _ in range(rounds if case.fresh else 1):
+    sittings = [[name] for name in names * rounds] if case.fresh else [names * rounds]
+    for turns in sittings:
         async with AsyncExitStack() as stack:
             started = {}
-            for name in names:
+            for name in dict.fromkeys(turns):
                 model = await Model().start(tls if case.tls else None)
                 stack.callback(model.server.close)
                 started[name] = await stack.enter_async_context(proxies.running(name, folder, model)), model
-            for name in names * (1 if case.fresh else rounds):
+            for name in turns:
                 gc.collect()
                 results[name].append(await asyncio.wait_for(case.workload(*started[name]), 180))
                 await asyncio.sleep(0.2)
+        await asyncio.sleep(0.2)  # For the load to close its ends.
     return {
         name: {figure: statistics.median(result[figure] for result in rows) for figure in rows[0]}
         for name, rows in results.items()

@@ -153,6 +153,8 @@ def _wide():
     for size in (100 * KB, 10 * MB):
         work = _requests(_chat(1), prompt_bytes=size)
         yield f"prompt-{_size(size)}", Case(f"Prompts of {size:,} bytes", work, ("gateway", "nginx", "everything"))
+    title = "Short streamed requests, each on a new connection"
+    yield "connections", Case(title, workloads.unkept_requests, ("gateway", "nginx", "caddy"))
     for callers in (1000, 10_000):
         work = _requests(_chat(10), connections=16, callers=callers)
         yield f"callers-{callers}", Case(f"Short requests with {callers:,} JWTs in turn", work, ("guarded", "gateway"))

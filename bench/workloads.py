@@ -125,6 +125,16 @@ async def _repeated(proxy, port, script, messages, connections=1, seconds=1.5):
         return meter.per(len(times), "request") | {"took p50 ms": statistics.median(times) * 1e3}
 
 
+async def unkept_requests(proxy, model, count=2000):
+    """Each on a connection of its own, as a default nginx in front sends them."""
+    script = model.learn(scripts.chat().whole(10))
+    message, meter = script.request(), Meter(proxy)
+    for _ in range(count // 8):
+        async with _connections(proxy.port, script, 8) as opened:
+            await asyncio.gather(*(client.ask(message) for client in opened))
+    return meter.per(count, "request")
+
+
 async def replays(proxy, model, events):
     """One ended stream, read again and again. A proxy that cannot resume asks the model each time."""
     script = model.learn(scripts.stamped().whole(events))
