@@ -7,6 +7,8 @@ from time import process_time
 
 _LOOK_SECONDS = 3
 _QUIET_SHARE = 0.02
+# mallopt's M_TRIM_THRESHOLD and M_MMAP_THRESHOLD.
+_MALLOC_OPTIONS = {-1: 32 * 1024 * 1024, -3: 16 * 1024 * 1024}
 
 
 def calm_garbage_collector() -> None:
@@ -17,12 +19,16 @@ def calm_garbage_collector() -> None:
 
 
 async def trim_when_quiet() -> None:
-    """glibc keeps what has been freed unless it is asked, which takes too long to do under load."""
-    trim, was_busy = getattr(ctypes.CDLL(None), "malloc_trim", None), False
-    while trim:
+    """Under load, glibc is to reuse what was freed: fresh pages cost more than copying into them."""
+    libc, was_busy = ctypes.CDLL(None), False
+    if not hasattr(libc, "malloc_trim"):
+        return
+    for option, value in _MALLOC_OPTIONS.items():
+        libc.mallopt(option, value)
+    while True:
         before = process_time()
         await asyncio.sleep(_LOOK_SECONDS)
         is_busy = process_time() - before > _LOOK_SECONDS * _QUIET_SHARE
         if was_busy and not is_busy:
-            trim(0)
+            libc.malloc_trim(0)
         was_busy = is_busy
