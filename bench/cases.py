@@ -174,7 +174,6 @@ def _wide():
         Case(
             "8,000 open streams, TLS upstream",
             partial(workloads.open_streams, streams=8000),
-            ("gateway", "nginx", "caddy"),
             tls=True,
             fresh=True,
         ),
