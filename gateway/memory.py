@@ -19,7 +19,7 @@ def calm_garbage_collector() -> None:
 
 
 async def trim_when_quiet() -> None:
-    """Under load, glibc is to reuse what was freed: fresh pages cost more than copying into them."""
+    """Until then glibc is told to keep what was freed, since fresh pages cost more than copying into them."""
     libc, was_busy = ctypes.CDLL(None), False
     if not hasattr(libc, "malloc_trim"):
         return

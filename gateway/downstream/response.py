@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 _STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}".encode() for status in HTTPStatus}
 # Told to wait longer, OpenAI's and Anthropic's SDKs may try again at once.
 _LONGEST_SDK_WAIT = 60
+# Up to here a copy costs less than a write of its own.
 _SMALL_BYTES = 16 * 1024
 
 
